@@ -1,0 +1,84 @@
+"""Where tunefork keeps its files, and how they are written so that no reader sees half of one."""
+
+import json
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Literal
+
+import platformdirs
+
+from tunefork.errors import ResourceError
+
+Folder = Literal["models", "packed", "kernels", "profiles"]
+
+_ABANDONED_AFTER_SECONDS = 3600
+
+
+def folder(name: Folder) -> Path:
+    """One of tunefork's folders, created on demand. All of them can be rebuilt."""
+    path = Path(os.environ.get("TUNEFORK_HOME") or platformdirs.user_cache_dir("tunefork", appauthor=False))
+    path = path.expanduser() / name
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ResourceError(f"cannot create {path}: {error.strerror}. Set TUNEFORK_HOME to another folder.") from None
+    return path
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path, which becomes `path` if the block succeeds and is removed if it does not."""
+    partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.part")
+    try:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise ResourceError(f"cannot write {path}: {error.strerror or error}") from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Let one process at a time build `path`; a second first run waits, and then finds it there."""
+    from filelock import FileLock
+
+    lock = FileLock(path.with_name(path.name + ".lock"))
+    try:
+        lock.acquire()
+    except OSError as error:
+        raise ResourceError(f"cannot write in {path.parent}: {error.strerror or error}") from None
+    try:
+        _remove_abandoned(path)
+        yield
+    finally:
+        lock.release()
+
+
+def _remove_abandoned(path: Path) -> None:
+    """Remove what killed processes left: partial copies of the locked `path`, and old ones of anything else."""
+    for partial in path.parent.glob("*.part"):
+        with suppress(OSError):
+            if partial.name.startswith(path.name) or time.time() - partial.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                partial.unlink()
+
+
+def write_json(path: Path, version: int, content: dict[str, Any]) -> None:
+    with replacing(path) as partial:
+        partial.write_text(json.dumps({"version": version, **content}, indent=1) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path, version: int) -> dict[str, Any] | None:
+    """What `write_json` stored, or None if the file is missing, damaged or of another version."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return None
+    return content if isinstance(content, dict) and content.pop("version", None) == version else None

@@ -1,0 +1,39 @@
+"""Notices and progress bars. They go to stderr, so that stdout holds only the reply."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+def say(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
+def format_bytes(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
+
+
+@contextmanager
+def progress(title: str, total: float) -> Iterator[Callable[[float], None]]:
+    """Yield a function that advances a bar. Away from a terminal, each quarter is one plain line."""
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.markup import escape
+        from rich.progress import Progress
+
+        with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+            task = bar.add_task(escape(title), total=total)
+            yield lambda amount: bar.advance(task, amount)
+        return
+
+    done, quarters = 0.0, 0
+
+    def advance(amount: float) -> None:
+        nonlocal done, quarters
+        done += amount
+        if quarters < (reached := int(4 * done / max(total, 1e-9))) < 4:
+            quarters = reached
+            say(f"{title}: {done / total:.0%}")
+
+    say(title)
+    yield advance

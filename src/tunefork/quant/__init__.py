@@ -1,0 +1,1 @@
+"""Number formats: weight blocks, quantized activations and KV codecs."""

@@ -1,0 +1,47 @@
+"""The tensor types that tunefork runs, as GGUF stores them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class TensorType:
+    name: str
+    gguf_id: int
+    block: int  # weights in a block
+    block_bytes: int
+
+    @property
+    def quantized(self) -> bool:
+        return self.block > 1
+
+    def row_bytes(self, columns: int) -> int:
+        return columns // self.block * self.block_bytes
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+F32 = TensorType("F32", 0, 1, 4)
+F16 = TensorType("F16", 1, 1, 2)
+BF16 = TensorType("BF16", 30, 1, 2)
+Q4_0 = TensorType("Q4_0", 2, 32, 18)
+Q4_1 = TensorType("Q4_1", 3, 32, 20)
+Q5_0 = TensorType("Q5_0", 6, 32, 22)
+Q8_0 = TensorType("Q8_0", 8, 32, 34)
+Q4_K = TensorType("Q4_K", 12, 256, 144)
+Q5_K = TensorType("Q5_K", 13, 256, 176)
+Q6_K = TensorType("Q6_K", 14, 256, 210)
+
+TENSOR_TYPES = (F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K)
+
+
+def dequantize(rows: NDArray[np.uint8], kind: TensorType) -> NDArray[np.float32]:
+    """Turn bytes of shape [..., row bytes] into floats of shape [..., columns]."""
+    if kind == F32:  # norm weights are read at every start, and importing gguf is slow
+        return rows.view(np.float32)
+    import gguf
+
+    return np.asarray(gguf.dequantize(rows, gguf.GGMLQuantizationType(kind.gguf_id)), np.float32)
