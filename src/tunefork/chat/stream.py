@@ -1,0 +1,56 @@
+"""Turns generated tokens into text that never has to be taken back."""
+
+import codecs
+from collections.abc import Sequence
+
+from tunefork.chat.tokenizer import Tokenizer
+from tunefork.errors import RequestError
+
+MAX_STOP_STRINGS = 256
+MAX_STOP_LENGTH = 1024
+
+
+class TextStream:
+    """Holds back incomplete characters and the possible start of a stop string.
+
+    The reply ends before the stop string that is completed first, however tokens divide the text.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = ()) -> None:
+        self._stops = [string for string in ([stop] if isinstance(stop, str) else stop) if string]
+        if len(self._stops) > MAX_STOP_STRINGS or any(len(string) > MAX_STOP_LENGTH for string in self._stops):
+            raise RequestError(f"stop takes at most {MAX_STOP_STRINGS} strings of at most {MAX_STOP_LENGTH} characters")
+        self._tokenizer = tokenizer
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._held = ""
+        self.stopped = False
+
+    def push(self, token_id: int) -> str:
+        """Add a token, and return the text that has become final."""
+        return self._release(self._decoder.decode(self._tokenizer.piece(token_id)))
+
+    def flush(self) -> str:
+        """End the reply, and return what was held back."""
+        text = self._release(self._decoder.decode(b"", final=True)) + self._held
+        self._held = ""
+        return text
+
+    def _release(self, new_text: str) -> str:
+        if self.stopped:
+            return ""
+        text = self._held + new_text
+        matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        if matches:
+            self.stopped, self._held = True, ""
+            return text[: min(matches)[1]]
+        final = min((_start_of_unfinished(stop, text) for stop in self._stops), default=len(text))
+        self._held = text[final:]
+        return text[:final]
+
+
+def _start_of_unfinished(stop: str, text: str) -> int:
+    """The first position from which the rest of `text` is a beginning of `stop`."""
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return start if start >= 0 else len(text)

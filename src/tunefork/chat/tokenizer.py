@@ -1,0 +1,127 @@
+"""Text to token ids and back, with control tokens kept apart from text that merely spells them."""
+
+import os
+import re
+import secrets
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Self, TypeGuard
+
+from tokenizers import AddedToken
+
+from tunefork.chat.vocabulary import SPACE_MARK, Vocabulary, read_vocabulary
+from tunefork.errors import ModelError
+from tunefork.weights.checkpoint import Checkpoint
+from tunefork.weights.gguf_file import read_gguf_settings
+
+STOP_IDS_KEY = "tunefork.stop_token_ids"  # GGUF's own keys have room for three; generation_config.json has no limit
+
+# Many files name only the end of text, though their model ends a turn with one of these.
+_END_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<|EOT|>")
+_END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>")
+
+# Byte-level tokens spell a visible Latin-1 byte as itself, and the other bytes, in order, from U+0100 up.
+_INVISIBLE_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_SPELLING_TO_BYTE = {0x100 + index: byte for index, byte in enumerate(_INVISIBLE_BYTES)}
+_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def load_tokenizer(gguf_path: str | os.PathLike[str]) -> "Tokenizer":
+    """The tokenizer of a GGUF file, which need not have tensors."""
+    return Tokenizer.from_checkpoint(read_gguf_settings(Path(gguf_path).expanduser()))
+
+
+class Tokenizer:
+    """A model's tokenizer. It does not change once built, so threads can share it."""
+
+    size: int
+    stop_ids: frozenset[int]  # the tokens that end a reply
+    controls: dict[str, int]  # each control token's spelling and id
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
+        return cls(read_vocabulary(checkpoint), checkpoint)
+
+    def __init__(self, vocabulary: Vocabulary, checkpoint: Checkpoint) -> None:
+        self._pipeline, self._byte_level = vocabulary.pipeline, vocabulary.byte_level
+        self._added = self._pipeline.get_added_tokens_decoder()
+        self.size = max(self._pipeline.get_vocab_size(with_added_tokens=False), max(self._added, default=0) + 1)
+
+        endings = {name: self._pipeline.token_to_id(name) for name in _END_OF_TURN + _END_OF_TEXT}
+        self.controls = {token.content: token_id for token_id, token in self._added.items() if token.special}
+        self.controls |= {name: token_id for name, token_id in endings.items() if token_id is not None}
+        longest_first = sorted(self.controls, key=len, reverse=True)
+        self._control_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._aliases = self._alias_controls()
+        self._aliased_ids = {self._pipeline.token_to_id(alias): token_id for token_id, alias in self._aliases.items()}
+        if any(self._pipeline.model.id_to_token(alias_id) is not None for alias_id in self._aliased_ids):
+            raise ModelError(f"the tokenizer in {checkpoint.paths[0]} is damaged: its token ids have gaps")
+
+        named = [checkpoint.metadata.get(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom")]
+        listed = checkpoint.metadata.get(STOP_IDS_KEY)
+        stops = [*named, *endings.values(), *(listed if isinstance(listed, list) else [])]
+        self.stop_ids = frozenset(filter(self._is_id, stops))
+
+        self._prefix = []
+        if checkpoint.setting("tokenizer.ggml.add_bos_token", bool, vocabulary.adds_bos):
+            self._prefix = [checkpoint.setting("tokenizer.ggml.bos_token_id", int, None if self._byte_level else 1)]
+            if not self._is_id(self._prefix[0]):
+                raise ModelError(f"{checkpoint.paths[0]} is damaged: its BOS token is outside the vocabulary")
+        self._adds_space = b"".join(map(self.piece, self.encode("a"))).startswith(b" ")
+
+    def encode(self, text: str) -> list[int]:
+        """Plain text to ids: no BOS, and the spelling of a control token stays text."""
+        return self.encode_parts([text])
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """A raw prompt to ids: BOS if the model adds one, and spellings become control tokens."""
+        return self._prefix + self.encode_parts(self.split_controls(text))
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of some ids. Control tokens and ids outside the vocabulary have none."""
+        text = b"".join(map(self.piece, ids)).decode("utf-8", "replace")
+        return text.removeprefix(" ") if self._adds_space else text
+
+    def split_controls(self, text: str) -> list[str | int]:
+        """Cut text into plain stretches and the ids of the control tokens that it spells."""
+        parts = self._control_pattern.split(text)
+        return [self.controls[part] if index % 2 else part for index, part in enumerate(parts)]
+
+    def encode_parts(self, parts: Iterable[str | int]) -> list[int]:
+        """Encode plain stretches and control ids as one text, since a stretch's ids can depend on its place."""
+        text = "".join(self._aliases[part] if isinstance(part, int) else part for part in parts)
+        text = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")  # no lone surrogates
+        ids = self._pipeline.encode(text, add_special_tokens=False).ids
+        return [self._aliased_ids.get(token_id, token_id) for token_id in ids]
+
+    def spelling(self, token_id: object) -> str:
+        """A token as the vocabulary writes it; empty for anything that is not one of its ids."""
+        return (self._pipeline.id_to_token(token_id) or "") if self._is_id(token_id) else ""
+
+    def piece(self, token_id: int) -> bytes:
+        """The bytes that a token adds to a reply, which may be part of a character."""
+        spelling = "" if token_id in self._aliases else self.spelling(int(token_id))
+        if not self._byte_level:
+            byte = _BYTE_PIECE.fullmatch(spelling)
+            return bytes.fromhex(byte[1]) if byte else spelling.replace(SPACE_MARK, " ").encode()
+        if token_id in self._added or max(spelled := spelling.translate(_SPELLING_TO_BYTE), default="") > "\xff":
+            return spelling.encode()
+        return spelled.encode("latin-1")
+
+    def _alias_controls(self) -> dict[int, str]:
+        """Make the pipeline read control spellings as text, and give each control token a secret spelling instead."""
+        secret = secrets.token_hex(12)
+        aliases = {token_id: f"\0{token_id}:{secret}" for token_id in self.controls.values()}
+        tokens = []
+        for spelling, token_id in self.controls.items():
+            original = self._added.get(token_id) or AddedToken(spelling)
+            tokens.append(
+                AddedToken(aliases[token_id], lstrip=original.lstrip, rstrip=original.rstrip, normalized=False)
+            )
+        self._pipeline.add_special_tokens([AddedToken(name, special=True, normalized=False) for name in self.controls])
+        self._pipeline.add_tokens(tokens)
+        self._pipeline.encode_special_tokens = True
+        return aliases
+
+    def _is_id(self, value: object) -> TypeGuard[int]:
+        return type(value) is int and 0 <= value < self.size

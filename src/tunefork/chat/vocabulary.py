@@ -1,0 +1,143 @@
+"""Turns the vocabulary in a GGUF header into a pipeline of the `tokenizers` library."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
+from tokenizers import Tokenizer as Pipeline
+
+from tunefork.chat.pretokenizers import PRE_TOKENIZERS, PreTokenizer
+from tunefork.errors import ModelError
+from tunefork.weights.checkpoint import Checkpoint
+
+EMBEDDED_KEY = "tokenizer.huggingface.json"
+SPACE_MARK = "▁"  # how SentencePiece writes a space
+MAX_TOKEN_LENGTH = 1024
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # values of tokenizer.ggml.token_type
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    pipeline: Pipeline  # control tokens are its special added tokens
+    byte_level: bool  # tokens spell each byte as one character; otherwise they are SentencePiece pieces
+    adds_bos: bool  # for files that do not say
+
+
+def read_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
+    source = str(checkpoint.paths[0])
+    if EMBEDDED_KEY in checkpoint.metadata:
+        return parse_vocabulary(checkpoint.setting(EMBEDDED_KEY, str), source)
+
+    kind = checkpoint.setting("tokenizer.ggml.model", str)
+    if kind not in ("gpt2", "llama"):
+        raise ModelError(
+            f"{source} has a tokenizer of kind {kind!r:.40}; tunefork reads 'gpt2' (byte-level BPE) "
+            "and 'llama' (SentencePiece)"
+        )
+    tokens = _array(checkpoint, "tokens", str)
+    if not tokens or max(map(len, tokens)) > MAX_TOKEN_LENGTH:
+        raise ModelError(f"{source} has no tokens, or one of more than {MAX_TOKEN_LENGTH} characters")
+    types = [_NORMAL] * len(tokens)
+    if "tokenizer.ggml.token_type" in checkpoint.metadata:
+        types = _array(checkpoint, "token_type", int, length=len(tokens))
+
+    with _library_errors(source):
+        vocabulary = _byte_level(checkpoint, tokens) if kind == "gpt2" else _sentencepiece(checkpoint, tokens, types)
+        vocabulary.pipeline.add_tokens(
+            [
+                AddedToken(token, special=token_type != _USER_DEFINED, normalized=False)
+                for token, token_type in zip(tokens, types)
+                if token_type in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+            ]
+        )
+    return vocabulary
+
+
+def parse_vocabulary(text: str, source: str) -> Vocabulary:
+    """Build the pipeline that a tokenizer.json describes."""
+    with _library_errors(source):
+        pipeline = Pipeline.from_str(text)
+        pipeline.no_truncation()
+        pipeline.no_padding()
+        if isinstance(pipeline.model, models.BPE):
+            pipeline.model.dropout = None
+        adds_bos = pipeline.encode("a").special_tokens_mask[:1] == [1]
+        decoder = (
+            json.dumps(json.loads(pipeline.decoder.__getstate__()), ensure_ascii=False) if pipeline.decoder else ""
+        )
+    if "ByteLevel" not in decoder and SPACE_MARK not in decoder:
+        raise ModelError(f"the tokenizer in {source} is neither byte-level BPE nor SentencePiece")
+    return Vocabulary(pipeline, "ByteLevel" in decoder, adds_bos)
+
+
+def _byte_level(checkpoint: Checkpoint, tokens: list[str]) -> Vocabulary:
+    rules = _pre_tokenizer(checkpoint)
+    merges = [tuple(merge.split(" ", 1)) for merge in _array(checkpoint, "merges", str)]
+    pipeline = Pipeline(models.BPE(_ids(tokens), merges, ignore_merges=rules.whole_words))
+    if checkpoint.setting("tokenizer.ggml.normalizer.nfc", bool, False):
+        pipeline.normalizer = normalizers.NFC()
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]
+    spell_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    pipeline.pre_tokenizer = pre_tokenizers.Sequence([*splits, spell_bytes])
+    return Vocabulary(pipeline, byte_level=True, adds_bos=rules.adds_bos)
+
+
+def _pre_tokenizer(checkpoint: Checkpoint) -> PreTokenizer:
+    name = checkpoint.setting("tokenizer.ggml.pre", str, "")
+    if name not in PRE_TOKENIZERS:
+        problem = f"names the unknown pre-tokenizer {name!r:.40}" if name else "does not name its pre-tokenizer"
+        raise ModelError(f"{checkpoint.paths[0]} {problem}. Use the model's safetensors, which bring their own.")
+    return PRE_TOKENIZERS[name]
+
+
+def _sentencepiece(checkpoint: Checkpoint, tokens: list[str], types: list[int]) -> Vocabulary:
+    """SentencePiece joins the neighbours that make the best-scored piece, so every cut of a piece is a merge."""
+    scores = _array(checkpoint, "scores", float, int, length=len(tokens))
+    pieces = {token: score for token, score, token_type in zip(tokens, scores, types) if token_type == _NORMAL}
+    merges = [
+        (piece[:cut], piece[cut:])
+        for piece in sorted(pieces, key=lambda piece: (-pieces[piece], -len(piece)))
+        for cut in range(len(piece) - 1, 0, -1)
+        if piece[:cut] in pieces and piece[cut:] in pieces
+    ]
+    unknown = tokens[types.index(_UNKNOWN)] if _UNKNOWN in types else None
+    options: dict[str, Any] = {"unk_token": unknown} if unknown else {}
+    pipeline = Pipeline(models.BPE(_ids(tokens), merges, byte_fallback=True, **options))
+    steps: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE_MARK)]
+    if checkpoint.setting("tokenizer.ggml.add_space_prefix", bool, True):
+        steps.append(normalizers.Prepend(SPACE_MARK))
+    pipeline.normalizer = normalizers.Sequence(steps)
+    return Vocabulary(pipeline, byte_level=False, adds_bos=True)
+
+
+def _ids(tokens: list[str]) -> dict[str, int]:
+    ids = dict(zip(tokens, range(len(tokens))))
+    if len(ids) < len(tokens):  # the library needs a key for every id; no merge leads to these stand-ins
+        ids |= {f"[repeated token {index}]": index for index, token in enumerate(tokens) if ids[token] != index}
+    return ids
+
+
+def _array(checkpoint: Checkpoint, name: str, *kinds: type, length: int | None = None) -> list[Any]:
+    key = f"tokenizer.ggml.{name}"
+    values = checkpoint.metadata.get(key)
+    # A GGUF array has one type, so its first value speaks for all.
+    if not isinstance(values, list) or (values and type(values[0]) not in kinds):
+        raise ModelError(f"{checkpoint.paths[0]} lacks the setting {key}, a list of {kinds[0].__name__}")
+    if length not in (None, len(values)):
+        raise ModelError(f"{checkpoint.paths[0]} is damaged: {key} has {len(values)} values for {length} tokens")
+    return values
+
+
+@contextmanager
+def _library_errors(source: str) -> Iterator[None]:
+    """The library reports bad data as a plain Exception, or as a Rust panic, which is a BaseException."""
+    try:
+        yield
+    except (ModelError, KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:
+        raise ModelError(f"the tokenizer in {source} is damaged: {' '.join(str(error).split()):.200}") from None
