@@ -15,6 +15,7 @@ from tunefork.weights.checkpoint import Checkpoint
 from tunefork.weights.gguf_file import read_gguf_settings
 
 STOP_IDS_KEY = "tunefork.stop_token_ids"  # GGUF's own keys have room for three; generation_config.json has no limit
+MAX_ADDED_TOKENS = 2**15
 
 # Many files name only the end of text, though their model ends a turn with one of these.
 _END_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<|EOT|>")
@@ -45,6 +46,8 @@ class Tokenizer:
     def __init__(self, vocabulary: Vocabulary, checkpoint: Checkpoint) -> None:
         self._pipeline, self._byte_level = vocabulary.pipeline, vocabulary.byte_level
         self._added = self._pipeline.get_added_tokens_decoder()
+        if len(self._added) > MAX_ADDED_TOKENS:
+            raise ModelError(f"{checkpoint.paths[0]} has more than {MAX_ADDED_TOKENS} control and user-defined tokens")
         self.size = max(self._pipeline.get_vocab_size(with_added_tokens=False), max(self._added, default=0) + 1)
 
         endings = {name: self._pipeline.token_to_id(name) for name in _END_OF_TURN + _END_OF_TEXT}

@@ -1,0 +1,54 @@
+"""What this machine has of a hub repository. Reading it needs neither the network nor the hub's client."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from tunefork import home
+
+_FORMAT_VERSION = 1
+
+
+@dataclass
+class Snapshot:
+    """One revision. Its files are in hub/OWNER--NAME/REVISION/NAME, and its record is beside that folder."""
+
+    repo: str
+    revision: str
+    names: list[str]  # every file of the revision
+    sizes: dict[str, int] = field(default_factory=dict)  # of the files that were downloaded and verified
+
+    @classmethod
+    def stored(cls, repo: str) -> list[Self]:
+        found = (cls.load(repo, path.name) for path in sorted(_root(repo).glob("*")))
+        return [snapshot for snapshot in found if snapshot]
+
+    @classmethod
+    def load(cls, repo: str, revision: str) -> Self | None:
+        match home.read_json(cls(repo, revision, []).record, _FORMAT_VERSION):
+            case {"names": list(names), "sizes": dict(sizes)} if all(isinstance(name, str) for name in names):
+                return cls(repo, revision, names, sizes)
+        return None
+
+    @property
+    def folder(self) -> Path:
+        return self.record.with_name(self.repo.partition("/")[2].lower())
+
+    @property
+    def record(self) -> Path:
+        return _root(self.repo) / self.revision / "@snapshot.json"  # no repository can have this name
+
+    def save(self) -> None:
+        home.write_json(self.record, _FORMAT_VERSION, {"names": self.names, "sizes": self.sizes})
+
+    def missing(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if not self._has(name)]
+
+    def _has(self, name: str) -> bool:
+        path = self.folder / name
+        return name in self.sizes and path.is_file() and path.stat().st_size == self.sizes[name]
+
+
+def _root(repo: str) -> Path:
+    return home.folder("models") / "hub" / repo.lower().replace("/", "--")
