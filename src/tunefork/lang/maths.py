@@ -1,0 +1,74 @@
+"""Maths on vectors, written out, because kernels may not call the C library."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+from tunefork.lang.builder import Builder
+from tunefork.lang.chips import ROUNDER
+from tunefork.lang.values import FLOATS, INTS, LANES, Value, intrinsic
+
+LOG2_E = math.log2(math.e)
+
+# 2**x on [-1/2, 1/2], highest power first. Both give exactly 1 at 0; their relative errors are 2e-7 and 1e-4.
+_EXP2 = (1.3264727e-3, 9.6715126e-3, 5.5507337e-2, 2.4022242e-1, 6.9314698e-1, 1.0)
+_EXP2_ROUGH = (5.5008930e-2, 2.4221096e-1, 6.9328293e-1, 1.0)
+# sin(2 pi x) / x as a series in x**2; on [-1/4, 1/4] the terms left out are under 1e-9.
+_SINE = tuple((-1) ** n * math.tau ** (2 * n + 1) / math.factorial(2 * n + 1) for n in reversed(range(7)))
+
+
+def across(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """Combine all lanes of all vectors in a fixed order. Every lane holds the result."""
+    x = reduce(combine, vectors)
+    for distance in (4, 2, 1):
+        x = combine(x, x.shuffle(lane ^ distance for lane in range(LANES)))
+    return x
+
+
+def total(*vectors: Value) -> Value:
+    return across(vectors, operator.add)
+
+
+def largest(*vectors: Value) -> Value:
+    return across(vectors, Value.max)
+
+
+def sqrt(x: Value) -> Value:
+    return intrinsic(x.builder, "llvm.sqrt.v8f32", FLOATS, x)
+
+
+def exp2(k: Builder, x: Value, *, rough: bool = False) -> Value:
+    """2**x for x up to 127. It is exactly 0 from -127 down, and for NaN."""
+    x = x.max(-127.0)
+    shifted = x + ROUNDER
+    power = _polynomial(k, x - (shifted - ROUNDER), _EXP2_ROUGH if rough else _EXP2)
+    return (power.view(INTS) + (shifted.view(INTS) << 23)).view(FLOATS)
+
+
+def silu(k: Builder, x: Value) -> Value:
+    return x / (1.0 + exp2(k, (x * -LOG2_E).min(126.0)))
+
+
+def sine(k: Builder, phase: Value) -> Value:
+    """The sine of integer phases, where 2**32 is a whole turn."""
+    beyond_quarter = (phase + 2**30) < 0
+    turns = beyond_quarter.pick(-(2**31) - phase, phase).to(FLOATS) * 2.0**-32
+    return turns * _polynomial(k, turns * turns, _SINE)
+
+
+def hadamard(k: Builder, vectors: Sequence[Value]) -> list[Value]:
+    """The unscaled Walsh-Hadamard transform of the concatenated vectors, whose count is a power of two."""
+    if len(vectors) > 1:
+        half = len(vectors) // 2
+        pairs = list(zip(hadamard(k, vectors[:half]), hadamard(k, vectors[half:])))
+        return [a + b for a, b in pairs] + [a - b for a, b in pairs]
+    (x,) = vectors
+    for distance in (1, 2, 4):
+        signs = k.constant(FLOATS, [-1.0 if lane & distance else 1.0 for lane in range(LANES)])
+        x = k.chip.fma(x, signs, x.shuffle(lane ^ distance for lane in range(LANES)))
+    return [x]
+
+
+def _polynomial(k: Builder, x: Value, coefficients: Sequence[float]) -> Value:
+    return reduce(lambda rest, term: k.chip.fma(rest, x, k.floats(term)), coefficients[1:], k.floats(coefficients[0]))

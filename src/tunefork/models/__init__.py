@@ -1,0 +1,27 @@
+"""Model families, one file each."""
+
+from tunefork.errors import ModelError
+from tunefork.models import llama
+from tunefork.models.family import Family, Model
+from tunefork.weights.checkpoint import Checkpoint
+
+_FAMILIES = (llama.FAMILY,)
+
+
+def build_model(checkpoint: Checkpoint) -> Model:
+    architecture = checkpoint.setting("general.architecture", str)
+    for family in _FAMILIES:
+        if family.architecture == architecture:
+            return family.build(checkpoint)
+    raise _unknown(architecture, [family.architecture for family in _FAMILIES])
+
+
+def family_for_model_type(model_type: str) -> Family:
+    for family in _FAMILIES:
+        if model_type in family.model_types:
+            return family
+    raise _unknown(model_type, [name for family in _FAMILIES for name in family.model_types])
+
+
+def _unknown(name: str, known: list[str]) -> ModelError:
+    return ModelError(f"tunefork does not run the model family {name!r:.60}; it runs {', '.join(known)}")

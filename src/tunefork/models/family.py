@@ -1,0 +1,104 @@
+"""What a family provides, and the checks that stand between a file's header and generated code."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tunefork.errors import ModelError
+from tunefork.ops.nodes import Op, Weight
+from tunefork.quant.types import dequantize
+from tunefork.weights.checkpoint import Checkpoint
+
+Config = Mapping[str, Any]  # a `transformers` config.json
+Converted = tuple[dict[str, int | float | str], dict[str, NDArray[np.float32]]]  # GGUF settings, and extra tensors
+Renamed = tuple[str, NDArray[np.intp] | None]  # a tensor's GGUF name, and the order of its rows there
+
+MOST_LAYERS, MOST_HEADS, LARGEST_HEAD = 1024, 1024, 512
+LARGEST_WIDTH, LARGEST_VOCABULARY, LARGEST_CONTEXT = 2**18, 2**22, 2**24
+
+
+@dataclass(frozen=True)
+class Model:
+    logits: Op
+    context: int  # the trained window
+
+
+@dataclass(frozen=True)
+class Family:
+    architecture: str  # its name in GGUF
+    model_types: tuple[str, ...]  # its names in `transformers`
+    build: Callable[[Checkpoint], Model]
+    convert_config: Callable[[Config], Converted]
+    convert_tensor: Callable[[str, tuple[int, ...], Config], Renamed | None]
+
+
+class Reader:
+    """Hands a family its settings and weights, each checked. Setting names omit the architecture's prefix."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._prefix = checkpoint.setting("general.architecture", str) + "."
+        self._unused = set(checkpoint.tensors)
+
+    def require(self, condition: bool, fault: str) -> None:
+        if not condition:
+            raise ModelError(f"{self._checkpoint.paths[0]}: {fault}")
+
+    def count(self, key: str, limit: int, default: int | None = None) -> int:
+        value = self._checkpoint.setting(self._prefix + key, int, default)
+        self.require(1 <= value <= limit, f"{self._prefix}{key} is {value}, but must be from 1 to {limit}")
+        return value
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        value = self._checkpoint.setting(self._prefix + key, float, default)
+        self.require(1e-30 < value < 1e30, f"{self._prefix}{key} is {value}, but must be a positive number")
+        return value
+
+    def text(self, key: str, default: str) -> str:
+        return self._checkpoint.setting(self._prefix + key, str, default)
+
+    def has(self, name: str) -> bool:
+        return name in self._checkpoint.tensors
+
+    def rows(self, name: str, limit: int) -> int:
+        self.require(self.has(name), f"the tensor {name} is missing")
+        rows = self._checkpoint.tensors[name].shape[0]
+        self.require(rows <= limit, f"the tensor {name} has {rows} rows; the limit is {limit}")
+        return rows
+
+    def weight(self, name: str, *shape: int) -> Weight:
+        self.require(self.has(name), f"the tensor {name} is missing")
+        tensor = self._checkpoint.tensors[name]
+        self.require(tensor.shape == shape, f"the tensor {name} has shape {tensor.shape}, but the settings need {shape}")
+        self._unused.discard(name)
+        return Weight(name, tensor.type, shape)
+
+    def numbers(self, name: str, count: int) -> list[float]:
+        """A small tensor of positive numbers that shapes the plan."""
+        kind = self.weight(name, count).type
+        numbers: list[float] = dequantize(self._checkpoint.tensors[name].read(), kind)[0].tolist()
+        self.require(all(1e-30 < x < math.inf for x in numbers), f"the tensor {name} must hold positive numbers")
+        return numbers
+
+    def finish(self) -> None:
+        """A tensor that the plan ignores means a variant that would run wrongly."""
+        if self._unused:
+            self.require(False, f"this variant is not supported: it has the unknown tensor {min(self._unused)!r:.80}")
+
+
+def config_number(config: Config, key: str, default: float | None = None) -> float:
+    value = default if config.get(key) is None else config[key]
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e30:
+        raise ModelError(f"config.json: {key} must be a positive number, not {value!r:.40}")
+    return float(value)
+
+
+def config_count(config: Config, key: str, default: int | None = None) -> int:
+    value = config_number(config, key, default)
+    if value % 1 or value > LARGEST_CONTEXT:
+        raise ModelError(f"config.json: {key} must be a whole number up to {LARGEST_CONTEXT}, not {value:g}")
+    return int(value)

@@ -1,0 +1,1 @@
+"""Plans: what a model computes, said without reference to any device."""

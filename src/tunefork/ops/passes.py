@@ -1,0 +1,68 @@
+"""Rewrites of a family's plan into the one that runs."""
+
+from collections import Counter
+from dataclasses import replace
+from functools import cache
+
+from tunefork.ops.nodes import Add, Attention, CacheWrite, MatMul, Op, Quantize, RmsNorm, Rope, Select, SwiGlu
+from tunefork.ops.plan import Plan, ancestry
+
+
+def prepare(plan: Plan) -> Plan:
+    return fuse(quantize_inputs(narrow(plan)))
+
+
+def narrow(plan: Plan) -> Plan:
+    """Run what no later attention needs, such as the last FFN and the head, on the wanted rows only."""
+    every_row = set(ancestry(op for op in plan.ops if isinstance(op, Attention) or not op.inputs))
+    select = cache(Select)
+
+    def rule(op: Op, copy: Op) -> Op:
+        if op in every_row:
+            return op
+        return copy.reading({name: select(x) if x in every_row else x for name, x in copy.inputs.items()})
+
+    return plan.rewritten(rule)
+
+
+def quantize_inputs(plan: Plan) -> Plan:
+    """Round what quantized weights multiply, once for all of its readers."""
+    quantize = cache(Quantize)
+
+    def rule(_: Op, op: Op) -> Op:
+        return replace(op, x=quantize(op.x)) if isinstance(op, MatMul) and op.weight.type.quantized else op
+
+    return plan.rewritten(rule)
+
+
+def fuse(plan: Plan) -> Plan:
+    """Merge an op into its only reader where one kernel can do both. No bit of any result changes."""
+    readers = Counter([*plan.outputs.values(), *(source for op in plan.ops for source in op.inputs.values())])
+    private: set[Op] = set()
+
+    def plain_product(op: Op) -> bool:
+        return op in private and isinstance(op, MatMul) and op.gate is None and op.residual is None
+
+    def merged(op: Op) -> Op:
+        match op:
+            case Quantize(x=RmsNorm() | MatMul() | Attention() as x) if x in private:
+                return replace(x, quantize=True)
+            case SwiGlu(gate=MatMul() as gate, up=MatMul() as up) if (
+                plain_product(gate) and plain_product(up) and gate.x is up.x and gate.weight.type == up.weight.type
+            ):
+                return replace(up, gate=gate.weight)
+            case Add(x=residual, y=MatMul() as product) if plain_product(product):
+                return replace(product, residual=residual)
+            case CacheWrite(keys=Rope() as rope, angles=None) if rope in private:
+                return replace(op, keys=rope.x, angles=rope.angles)
+            case Attention(queries=Rope() as rope, angles=None) if rope in private:
+                return replace(op, queries=rope.x, angles=rope.angles)
+        return op
+
+    def rule(op: Op, copy: Op) -> Op:
+        result = merged(copy)
+        if readers[op] == 1:
+            private.add(result)
+        return result
+
+    return plan.rewritten(rule)

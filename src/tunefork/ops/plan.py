@@ -1,0 +1,40 @@
+"""A plan is the graph of ops behind some named outputs. Ops that no output needs are not in it."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from tunefork.ops.nodes import Op, Weight
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    outputs: Mapping[str, Op]
+
+    @cached_property
+    def ops(self) -> list[Op]:
+        return ancestry(self.outputs.values())
+
+    @cached_property
+    def weights(self) -> list[Weight]:
+        return list(dict.fromkeys(weight for op in self.ops for weight in op.weights))
+
+    def rewritten(self, rule: Callable[[Op, Op], Op]) -> "Plan":
+        """Replace each op by `rule(op, copy)`, where the copy reads the replacements of the op's inputs."""
+        new: dict[Op, Op] = {}
+        for op in self.ops:
+            new[op] = rule(op, op.reading({name: new[source] for name, source in op.inputs.items()}))
+        return Plan({name: new[op] for name, op in self.outputs.items()})
+
+
+def ancestry(ops: Iterable[Op]) -> list[Op]:
+    """These ops and all that they read, by depth: ops that can run together are neighbours."""
+    depth: dict[Op, int] = {}
+    stack = list(ops)[::-1]
+    while stack:  # no recursion: a deep model is deeper than Python's stack
+        if missing := [source for source in stack[-1].inputs.values() if source not in depth]:
+            stack += reversed(missing)
+        else:
+            op = stack.pop()
+            depth[op] = 1 + max((depth[source] for source in op.inputs.values()), default=0)
+    return sorted(depth, key=depth.__getitem__)

@@ -1,0 +1,126 @@
+"""Every op in NumPy: the oracle for every kernel. It is plain and slow, and serves one sequence."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tunefork.ops import nodes
+from tunefork.ops.batch import Draw, Segment
+from tunefork.ops.nodes import Op, Weight
+from tunefork.ops.plan import Plan
+from tunefork.quant import kv
+from tunefork.quant.activations import TINY, round_activations
+from tunefork.quant.kv import Floats, KvCodec
+
+
+class Reference:
+    def __init__(self, plan: Plan, weights: Callable[[Weight], Floats], codec: KvCodec) -> None:
+        self._plan, self._weights, self._codec = plan, weights, codec
+        self._cache: dict[int, Floats] = {}  # by layer: [keys and values, position, head, dimension], not rounded
+
+    def run(self, segment: Segment, inputs: Mapping[str, Floats] | None = None) -> dict[str, Floats]:
+        """The plan's outputs. That of `Sample` is the distribution that it draws from."""
+        results: dict[Op, Floats] = {}
+        for op in self._plan.ops:
+            sources = {name: results[source] for name, source in op.inputs.items()}
+            result = self._evaluate(op, sources, segment, inputs or {}).astype(np.float32)
+            results[op] = round_activations(result) if op.quantize else result
+        return {name: results[op] for name, op in self._plan.outputs.items()}
+
+    def _evaluate(self, op: Op, of: dict[str, Floats], segment: Segment, inputs: Mapping[str, Floats]) -> Floats:
+        match op:
+            case nodes.Input():
+                return inputs[op.name]
+            case nodes.Embed():
+                return self._weights(op.table)[list(segment.tokens)]
+            case nodes.Select():
+                return of["x"][len(segment.tokens) - segment.wanted :]
+            case nodes.Quantize():
+                return round_activations(of["x"])
+            case nodes.RmsNorm():
+                root: Floats = np.sqrt(np.mean(of["x"] ** 2, -1, keepdims=True) + op.epsilon)
+                return of["x"] / root * self._weights(op.weight)
+            case nodes.Add():
+                return of["x"] + of["y"]
+            case nodes.SwiGlu():
+                return silu(of["gate"]) * of["up"]
+            case nodes.MatMul():
+                product = of["x"] @ self._weights(op.weight).T
+                product = product if op.gate is None else silu(of["x"] @ self._weights(op.gate).T) * product
+                return product + of.get("residual", 0)
+            case nodes.Angles():
+                angles = np.outer(np.arange(segment.start, segment.end), np.repeat(op.frequencies, 2))
+                return np.hstack([np.cos(angles), np.sin(angles) * np.resize([-1, 1], angles.shape[1])])
+            case nodes.Rope():
+                return rope(of["x"], of["angles"])
+            case nodes.CacheWrite():
+                rows = np.stack([rope(of["keys"], of.get("angles")), of["values"]])
+                rows = rows.reshape(2, -1, op.heads, op.head_dim)
+                earlier = self._cache.get(op.layer, rows)[:, : segment.start]
+                self._cache[op.layer] = np.concatenate([earlier, rows], axis=1)
+                return self._cache[op.layer]
+            case nodes.Attention():
+                return attention(rope(of["queries"], of.get("angles")) * op.scale, *of["cache"], self._codec)
+            case nodes.Sample():
+                return np.array([distribution(row, segment.draw) for row in of["logits"]])
+        raise NotImplementedError(type(op).__name__)
+
+
+def silu(x: Floats) -> Floats:
+    result: Floats = x * np.exp(-np.logaddexp(0, -x))
+    return result
+
+
+def rope(x: Floats, angles: Floats | None) -> Floats:
+    if angles is None:
+        return x
+    cosines, sines = np.split(angles[:, None], 2, axis=-1)
+    heads = x.reshape(len(x), -1, cosines.shape[-1])
+    turned: Floats = heads * cosines + heads[..., np.arange(heads.shape[-1]) ^ 1] * sines
+    return turned.reshape(x.shape)
+
+
+def attention(queries: Floats, keys: Floats, values: Floats, codec: KvCodec) -> Floats:
+    """`queries` are the last rows of the sequence whose [position, head, dimension] keys and values are given."""
+    rows, (length, heads, head_dim) = len(queries), keys.shape
+    queries = queries.reshape(rows, heads, -1, head_dim).transpose(1, 2, 0, 3)  # [KV head, member, row, dimension]
+    keys, values = keys.transpose(1, 0, 2)[:, None], values.transpose(1, 0, 2)[:, None]
+    if codec.integer:
+        queries, keys = kv.round_queries(kv.rotate(queries)), kv.round_keys(kv.rotate(keys))
+        values, value_scales = kv.round_values(kv.rotate(values), codec)
+    else:
+        keys, values = kv.round_half(keys), kv.round_half(values)
+    scores = np.where(np.tri(rows, length, length - rows, bool), queries @ keys.swapaxes(-1, -2), -np.inf)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    weights /= weights.sum(-1, keepdims=True)
+    if codec.integer:
+        value_scales = value_scales.swapaxes(-1, -2)
+        mixed = kv.rotate(_round_weights(weights * value_scales) / value_scales @ values)[..., :head_dim]
+    else:
+        mixed = weights @ values
+    return mixed.transpose(2, 0, 1, 3).reshape(rows, -1)
+
+
+def _round_weights(weights: Floats) -> Floats:
+    length = weights.shape[-1]
+    tiles = np.pad(weights, [(0, 0)] * 3 + [(0, -length % kv.TILE)]).reshape(*weights.shape[:3], -1, kv.TILE)
+    unit = np.maximum(tiles.max(-1, keepdims=True), TINY) / kv.LARGEST_WEIGHT
+    rounded: Floats = (np.rint(tiles / unit) * unit).reshape(*weights.shape[:3], -1)
+    return rounded[..., :length]
+
+
+def distribution(logits: Floats, draw: Draw) -> NDArray[np.float64]:
+    x = logits.astype(np.float64)
+    for token, divisor, bias in draw.adjustments:
+        x[token] = (x[token] / divisor if x[token] > 0 else x[token] * divisor) + bias
+    if draw.temperature == 0:
+        return (np.arange(len(x)) == x.argmax()).astype(np.float64)
+    weights: NDArray[np.float64] = np.exp((x - x.max()) / draw.temperature)
+    if 0 < draw.top_k < len(x):
+        weights[x < np.sort(x)[-draw.top_k]] = 0
+    ranked = np.sort(weights)[::-1]
+    last = min(int(np.searchsorted(np.cumsum(ranked), draw.top_p * ranked.sum())), len(x) - 1)
+    weights[weights < max(ranked[last], draw.min_p)] = 0
+    weights /= weights.sum()
+    return weights
