@@ -109,8 +109,8 @@ class Builder:
         for offset in range(0, length, LINE):
             intrinsic(self._builder, "llvm.prefetch.p0", ir.VoidType(), start + offset, read, keep, data)
 
-    def call(self, function: Pointer, *arguments: Value | Pointer) -> None:
-        """Call a C function that was passed in by address, ignoring any result."""
+    def call(self, cell: Pointer, *arguments: Value | Pointer) -> None:
+        """Call the C function whose address is stored at `cell`, ignoring any result."""
         nodes = [argument.node for argument in arguments]
         signature = ir.FunctionType(ir.VoidType(), [node.type for node in nodes])
-        self._builder.call(self._builder.bitcast(function.node, signature.as_pointer()), nodes)
+        self._builder.call(cell.load(signature.as_pointer()).node, nodes)

@@ -32,7 +32,7 @@ class Segment:
     tokens: Sequence[int]
     start: int  # the position of the first token
     pages: Sequence[int]  # the sequence's page ids, from position 0
-    wanted: int = 0  # how many of the last rows yield outputs
+    wanted: int = 0  # how many of the last rows yield outputs; a step that wants none only fills the cache
     draw: Draw = field(default_factory=Draw)
 
     @property

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from tunefork.ops import nodes
 from tunefork.ops.batch import Draw, Segment
 from tunefork.ops.nodes import Op, Weight
-from tunefork.ops.plan import Plan
+from tunefork.ops.plan import Plan, ancestry
 from tunefork.quant import kv
 from tunefork.quant.activations import TINY, round_activations
 from tunefork.quant.kv import Floats, KvCodec
@@ -22,11 +22,11 @@ class Reference:
     def run(self, segment: Segment, inputs: Mapping[str, Floats] | None = None) -> dict[str, Floats]:
         """The plan's outputs. That of `Sample` is the distribution that it draws from."""
         results: dict[Op, Floats] = {}
-        for op in self._plan.ops:
+        for op in self._plan.ops if segment.wanted else ancestry(self._plan.cache_writes):
             sources = {name: results[source] for name, source in op.inputs.items()}
             result = self._evaluate(op, sources, segment, inputs or {}).astype(np.float32)
             results[op] = round_activations(result) if op.quantize else result
-        return {name: results[op] for name, op in self._plan.outputs.items()}
+        return {name: results[op] for name, op in self._plan.outputs.items() if segment.wanted}
 
     def _evaluate(self, op: Op, of: dict[str, Floats], segment: Segment, inputs: Mapping[str, Floats]) -> Floats:
         match op:

@@ -1,0 +1,1 @@
+"""Devices compile and run plans. Tuned choices reach them as data."""

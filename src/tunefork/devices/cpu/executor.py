@@ -1,0 +1,102 @@
+"""Runs one plan on a thread team."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tunefork.devices.cpu import buffers
+from tunefork.devices.cpu.lowering import Argument, Buffer, Call, Lowering, Shape, is_quantized
+from tunefork.devices.cpu.packing import PackedWeights
+from tunefork.devices.cpu.pages import PageMemory
+from tunefork.devices.cpu.step import Step
+from tunefork.devices.cpu.team import Program, Record, Team
+from tunefork.kernels.cpu import rows
+from tunefork.kernels.cpu.kernel import Kernel, Knobs
+from tunefork.kernels.cpu.matmul import ROW_CLASSES
+from tunefork.kernels.cpu.tables import MOST_ROWS
+from tunefork.ops import nodes
+from tunefork.ops.batch import Segment
+from tunefork.ops.nodes import Op, Weight
+from tunefork.ops.plan import Plan
+from tunefork.platform import memory
+from tunefork.quant.kv import Floats, KvCodec
+
+Choices = Mapping[str, Knobs]  # by kernel key
+
+# The shapes of the steps that generate text.
+GENERATING_SHAPES = tuple(Shape(row_class, 1, row_class > 2) for row_class in ROW_CLASSES)
+
+_QUANTIZED_BLOCK = np.dtype([("scale", np.float32), ("sums", np.float32, 3), ("codes", np.int8, 32)])
+
+
+class Executor:
+    most_rows = MOST_ROWS
+
+    def __init__(self, plan: Plan, weights: PackedWeights, codec: KvCodec, team: Team, choices: Choices) -> None:
+        self._plan, self._weights, self._team, self._choices = plan, weights, team, choices
+        self._lowering = Lowering(plan, codec)
+        self.calls = self._lowering.calls
+        self._inputs = {op.name: op for op in plan.ops if isinstance(op, nodes.Input)}
+        lasting = [self._lowering.buffers[op] for op in (*self._inputs.values(), *plan.outputs.values())]
+        self._memory = buffers.allocate(self.calls, lasting)
+        self.pages = PageMemory(self._lowering.page_bytes)
+        vocabulary = min((op.table.shape[0] for op in plan.ops if isinstance(op, nodes.Embed)), default=1)
+        logits = min((op.logits.width for op in plan.ops if isinstance(op, nodes.Sample)), default=0)
+        self._step = Step(self.pages, vocabulary, logits)
+        self._programs: dict[Shape, Program] = {}
+        self._cache_filled_after = max((n + 1 for n, c in enumerate(self.calls) if c.op in plan.cache_writes), default=0)
+
+    def program(self, shape: Shape) -> Program:
+        """Compiled on first use."""
+        if shape not in self._programs:
+            tuned: dict[tuple[Kernel, str], Kernel] = {}
+            records = []
+            for call, waits in zip(self.calls, buffers.barriers(self.calls)):
+                if (call.kernel, call.count) not in tuned:
+                    default = call.variant(shape)
+                    tuned[call.kernel, call.count] = default.tuned(self._choices.get(default.key, {})) or default
+                records.append(self.record(call, tuned[call.kernel, call.count], waits))
+            self._programs[shape] = self._team.compile(records)
+        return self._programs[shape]
+
+    def record(self, call: Call, kernel: Kernel, waits: bool = True) -> Record:
+        arguments = [self._address(argument) for argument in call.arguments]
+        return Record(kernel, arguments, call.items(kernel), self._step.addresses[call.count], waits)
+
+    def run(self, batch: Sequence[Segment]) -> None:
+        """One step, in one native call."""
+        program = self.program(self._step.fill(batch))
+        self._team.run(program if self._step.counts["wanted"] else program[: self._cache_filled_after])
+
+    def feed(self, name: str, values: Floats) -> None:
+        """Set an `Input` for the coming steps."""
+        op = self._inputs[name]
+        self._rows(op, len(values)).view(np.float32)[:, : op.width] = values
+
+    def output(self, name: str) -> NDArray[Any]:
+        """An output of the last step, as [rows, width]. It may be a view, which the next step overwrites."""
+        op = self._plan.outputs[name]
+        data = self._rows(op, self._step.counts[self._lowering.counts[op]])
+        if is_quantized(op):
+            blocks = data[:, : rows.block_count(op.width) * rows.QUANTIZED_BLOCK_BYTES].view(_QUANTIZED_BLOCK)
+            values: Floats = blocks["codes"] * blocks["scale"][..., None]
+            return values.reshape(len(data), op.width)
+        return data.view(np.int32 if isinstance(op, nodes.Sample) else np.float32)[:, : op.width]
+
+    def _rows(self, op: Op, count: int) -> memory.Bytes:
+        stride = rows.row_stride(op.width, is_quantized(op))
+        return self._memory[self._lowering.buffers[op]][: count * stride].reshape(count, stride)
+
+    def _address(self, argument: Argument) -> int:
+        match argument:
+            case None:
+                return 0
+            case str():
+                return self._step.addresses[argument]
+            case Weight():
+                return self._weights.address(argument)
+            case Buffer():
+                return memory.address(self._memory[argument])
+        return memory.address(argument)

@@ -1,0 +1,118 @@
+"""Weights in the layout that kernels read. They are packed once into a file, which is then mapped."""
+
+import hashlib
+import inspect
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tunefork import home
+from tunefork.devices.cpu.team import Record, Team
+from tunefork.kernels.cpu import formats, pack
+from tunefork.kernels.cpu.formats import packed_rows
+from tunefork.kernels.cpu.kernel import round_up
+from tunefork.kernels.cpu.rows import row_stride
+from tunefork.lang.values import LANES, LINE
+from tunefork.ops.nodes import Weight
+from tunefork.platform import memory
+from tunefork.platform.memory import Bytes
+from tunefork.progress import format_bytes, progress, say
+from tunefork.quant.types import dequantize
+from tunefork.weights.checkpoint import Checkpoint
+
+_VERSION = 1
+_SLAB_BYTES = 8 << 20  # packed at a time, so that a matrix is never held twice
+_DISK_RESERVE = 256 << 20
+
+Read = Callable[[Weight, int, int], Bytes]  # the stored rows of a weight, by first row and count
+
+
+@dataclass(frozen=True)
+class PackedWeights:
+    """Matrices are tiles of rows, and vectors are floats."""
+
+    data: Bytes
+    offsets: dict[Weight, int]
+
+    def address(self, weight: Weight) -> int:
+        return memory.address(self.data) + self.offsets[weight]
+
+
+def packed_bytes(weight: Weight) -> int:
+    if len(weight.shape) == 1:
+        return row_stride(weight.shape[0])
+    return round_up(packed_rows(weight.shape[0]) * weight.type.row_bytes(weight.shape[1]), LINE)
+
+
+def pack_in_memory(weights: Sequence[Weight], read: Read, team: Team) -> PackedWeights:
+    offsets, size = _layout(weights)
+    data, end = memory.allocate(size, huge=True), 0
+    for slab in _slabs(weights, read, team):
+        data[end : end + len(slab)] = slab
+        end += len(slab)
+    return PackedWeights(data, offsets)
+
+
+def load_packed(checkpoint: Checkpoint, weights: Sequence[Weight], team: Team) -> PackedWeights:
+    """Map the checkpoint's packed file, first making it if it is missing, out of date or was tampered with."""
+
+    def read(weight: Weight, first: int, count: int) -> Bytes:
+        return checkpoint.tensors[weight.name].read(first, count)
+
+    offsets, size = _layout(weights)
+    memory.require(size, "the model's weights")
+    path = home.folder("packed") / f"{_digest(checkpoint.paths[0].resolve())}.bin"  # a changed model replaces its copy
+    content = _digest(checkpoint.identity, offsets, *(Path(inspect.getfile(m)).read_bytes() for m in (formats, pack)))
+    with home.locked(path):
+        if not path.exists() or home.read_json(path.with_suffix(".json"), _VERSION) != _manifest(path, content):
+            path.unlink(missing_ok=True)
+            if shutil.disk_usage(path.parent).free < size + _DISK_RESERVE:
+                say(f"Too little disk space in {path.parent}: packing {format_bytes(size)} of weights into memory.")
+                return pack_in_memory(weights, read, team)
+            with progress(f"Packing weights ({format_bytes(size)} on disk)", size) as advance:
+                with home.replacing(path) as partial, partial.open("wb") as file:
+                    for slab in _slabs(weights, read, team):
+                        advance(file.write(slab.data))
+            home.write_json(path.with_suffix(".json"), _VERSION, _manifest(path, content))
+        return PackedWeights(memory.map_file(path), offsets)
+
+
+def _layout(weights: Sequence[Weight]) -> tuple[dict[Weight, int], int]:
+    *offsets, size = np.cumsum([0, *map(packed_bytes, weights)]).tolist()
+    return dict(zip(weights, offsets)), size
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
+
+
+def _manifest(path: Path, content: str) -> dict[str, object]:
+    stat = path.stat()
+    return {"content": content, "bytes": stat.st_size, "modified_ns": stat.st_mtime_ns}
+
+
+def _slabs(weights: Sequence[Weight], read: Read, team: Team) -> Iterator[Bytes]:
+    for weight in weights:
+        done = 0
+        if len(weight.shape) == 1:
+            yield (floats := dequantize(read(weight, 0, 1), weight.type).view(np.uint8).ravel())
+            done = len(floats)
+        else:
+            rows, columns = weight.shape
+            step = packed_rows(1 + _SLAB_BYTES // weight.type.row_bytes(columns))
+            for first in range(0, rows, step):
+                yield (slab := _pack_rows(weight, read(weight, first, min(step, rows - first)), team))
+                done += len(slab)
+        yield np.zeros(packed_bytes(weight) - done, np.uint8)
+
+
+def _pack_rows(weight: Weight, rows: Bytes, team: Team) -> Bytes:
+    assert rows.shape[1] == weight.type.row_bytes(weight.shape[1])
+    rows = np.ascontiguousarray(np.pad(rows, [(0, -len(rows) % LANES), (0, 0)]) if len(rows) % LANES else rows)
+    blocks, tiles = np.array([weight.shape[1] // weight.type.block], np.int64), np.empty(rows.size, np.uint8)
+    arguments = [memory.address(array) for array in (blocks, rows, tiles)]
+    team.run(team.compile([Record(pack.PackKernel(weight.type), arguments, len(rows) // LANES)]))
+    return tiles

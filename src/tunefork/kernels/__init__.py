@@ -1,0 +1,1 @@
+"""Kernels: generators specialised to real shapes, each with its tunable parameters."""

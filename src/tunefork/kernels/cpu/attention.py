@@ -1,0 +1,144 @@
+"""The middle of `Attention`: prepared queries against the cache, span by span."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+from tunefork.kernels.cpu.heads import EMPTY_PEAK, Heads
+from tunefork.kernels.cpu.kernel import Kernel, round_up
+from tunefork.kernels.cpu.kv_tiles import TILE_FLOATS, TILE_VECTORS
+from tunefork.kernels.cpu.rows import load_vectors, store_vectors
+from tunefork.kernels.cpu.tables import ROW, UNIT
+from tunefork.lang import maths
+from tunefork.lang.builder import Builder
+from tunefork.lang.values import FLOATS, I64, LANES, LINE, VECTOR, Index, Pointer, Value
+from tunefork.quant.kv import SPAN, TILE
+
+_SPAN_TILES = SPAN // TILE
+_SPAN_FLOATS = 4 * SPAN + LINE  # bytes of one float a position; the spare line keeps rows in different cache sets
+
+
+@dataclass(frozen=True)
+class Span:
+    tile: Callable[[Index], Pointer]  # by index from the span's start; beyond the unit's last tile, that tile
+    scales: Pointer  # the codec's value scales, zero in unused slots
+
+
+@dataclass(frozen=True)
+class AttentionKernel(Kernel):
+    """An item is one unit for one KV head: all queries of the unit's rows, which read each span together.
+
+    A few queries at a time make three passes over a span: scores, softmax weights, and the mix of values. Each pass
+    prefetches for a later one, so that memory stays busy throughout.
+    """
+
+    heads: Heads
+    prefill: bool
+
+    queries: int = 1  # in registers together
+    width: int = 2  # vectors of positions that are scored together
+    ahead: int = 2  # how many tiles ahead keys are prefetched
+
+    def with_defaults(self) -> Self:
+        return replace(self, queries=4 if self.prefill else max(n for n in (1, 2, 3, 4) if self.heads.group % n == 0))
+
+    @property
+    def space(self) -> dict[str, tuple[int, ...]]:
+        queries = tuple(n for n in range(1, 7) if self.prefill or self.heads.group % n == 0)
+        return {"queries": queries, "width": (1, 2, 4), "ahead": (0, 1, 2, 3, 4)}
+
+    @property
+    def legal(self) -> bool:
+        return self.queries * self.width <= 12
+
+    @property
+    def scratch_bytes(self) -> int:
+        return _SPAN_FLOATS + self.queries * self._query_scratch
+
+    @property
+    def _query_scratch(self) -> int:
+        """Scores, which turn into weights in place, and then the softmax state of the span."""
+        return _SPAN_FLOATS + self.heads.state_bytes
+
+    def generate(self, k: Builder) -> None:
+        unit_count, units, rows, queries, states, layer = k.arguments(6)
+        heads, head, unit = self.heads, k.item // unit_count.load(I64), k.item % unit_count.load(I64)
+        row, row_count, slot = (UNIT.get(units, unit, name) for name in ("row", "rows", "slot"))
+        position, pages, offset = ROW.get(rows, row, "position"), ROW.follow(rows, row, "pages"), layer.load(I64)
+        count, end, parts = row_count * heads.group, position + row_count, ROW.get(rows, row, "parts")
+
+        def state(query: Value) -> Pointer:
+            return heads.state(states, slot + query // heads.group * parts, head, query % heads.group)
+
+        with k.loop(count) as query:
+            heads.clear(k, state(query))
+        with k.loop(UNIT.get(units, unit, "end_span"), start=UNIT.get(units, unit, "first_span")) as index:
+            first_tile, last_tile = index * _SPAN_TILES, (end - 1) // TILE
+            span = Span(lambda tile: heads.tile(pages, offset, head, (first_tile + tile).min(last_tile)), k.scratch)
+            with k.loop(count, step=self.queries) as first:
+                # A register tile that runs past the unit's last query computes on spare rows, and drops them.
+                members = [(first + n).min(count - 1) for n in range(self.queries)]
+                visible = [(position + query // heads.group + 1 - index * SPAN).min(SPAN) for query in members]
+                prepared = heads.query(queries, head, row) + first * heads.tiles.query_bytes
+                self._attend(k, span, prepared, visible)
+                with k.loop((count - first).min(self.queries)) as n:
+                    with k.when(position + (first + n) // heads.group >= index * SPAN):
+                        heads.fold(k, state(first + n), self._scores(k, n) + _SPAN_FLOATS)
+
+    def _scores(self, k: Builder, query: Index) -> Pointer:
+        return k.scratch + _SPAN_FLOATS + query * self._query_scratch
+
+    def _attend(self, k: Builder, span: Span, prepared: Pointer, visible: list[Value]) -> None:
+        """Leave each query's state for the span in scratch. `visible` counts its positions there, and ascends."""
+        codec, used = self.heads.tiles, visible[-1]
+        tiles = (used + TILE - 1) // TILE
+        queries = [prepared + n * codec.query_bytes for n in range(self.queries)]
+        scores = [self._scores(k, n) for n in range(self.queries)]
+
+        with k.loop(tiles) as tile:
+            if self.ahead:
+                k.prefetch(span.tile(tile + self.ahead), codec.key_bytes + LINE)
+            codec.score(k, span.tile(tile), queries, [row + tile * TILE_FLOATS for row in scores], self.width)
+            store_vectors(span.scales + tile * TILE_FLOATS, codec.value_scales(k, span.tile(tile)))
+        self._mask(k, span.scales, used, tiles, 0.0)
+        for row, count in zip(scores, visible):
+            self._mask(k, row, count, tiles, -math.inf)
+
+        with k.loop(self.queries) as n:
+            self._weigh(k, span, tiles, prepared + n * codec.query_bytes, n)
+
+        with k.loop(tiles) as tile:
+            if self.ahead:
+                next_keys = span.tile(_SPAN_TILES + (tile >> 2)) + (tile & 3) * (codec.key_bytes // 4)
+                k.prefetch(next_keys, codec.key_bytes // 4)
+            weights, sums = [row + tile * TILE_FLOATS for row in scores], [row + _SPAN_FLOATS + LINE for row in scores]
+            codec.mix(k, span.tile(tile), (used - tile * TILE).min(TILE), weights, sums)
+
+    def _mask(self, k: Builder, floats: Pointer, visible: Value, tiles: Value, filler: float) -> None:
+        """Replace what lies beyond the visible positions, which may be any bits."""
+        with k.loop(tiles * TILE, start=visible.max(0) & -LANES, step=LANES) as slot:
+            floats.store(k.lanes_below(visible - slot).pick(floats.load(FLOATS, 4 * slot), filler), 4 * slot)
+
+    def _weigh(self, k: Builder, span: Span, tiles: Value, query: Pointer, n: Value) -> None:
+        codec, scores, scale = self.heads.tiles, self._scores(k, n), query.broadcast(FLOATS)
+        highest = [k.variable(k.floats(EMPTY_PEAK)) for _ in range(TILE_VECTORS)]
+        with k.loop(tiles) as tile:
+            for best, score in zip(highest, load_vectors(scores + tile * TILE_FLOATS, TILE_VECTORS)):
+                best.value = best.value.max(score)
+        peak = maths.largest(*(best.value for best in highest)) * scale
+
+        total, overshoot, shift = k.variable(k.floats()), k.variable(k.floats()), -peak
+        share = round_up((codec.tile_bytes - codec.key_bytes) // self.queries, LINE)
+        with k.loop(tiles) as tile:
+            if self.ahead:
+                k.prefetch(span.tile(tile) + codec.key_bytes + n * share, share)
+            cell = scores + tile * TILE_FLOATS
+            rough = self.heads.codec.integer  # weights that become seven bits need no more
+            weights = [maths.exp2(k, k.chip.fma(x, scale, shift), rough=rough) for x in load_vectors(cell, TILE_VECTORS)]
+            total.value += (weights[0] + weights[1]) + (weights[2] + weights[3])
+            excess = codec.weigh(k, span.tile(tile), weights, span.scales + tile * TILE_FLOATS, cell)
+            if excess is not None:
+                overshoot.value += excess
+        start = [-maths.total(overshoot.value)] * (codec.dims // LANES)
+        store_vectors(scores + _SPAN_FLOATS, [peak, maths.total(total.value), *start])

@@ -1,0 +1,74 @@
+"""Kernels whose item is one row. Each takes its inputs, in the op's order, and then its output."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tunefork.kernels.cpu.kernel import Kernel
+from tunefork.kernels.cpu.rows import block_count, load_block, row_stride, store_block
+from tunefork.kernels.cpu.tables import WANTED
+from tunefork.lang import maths
+from tunefork.lang.builder import Builder
+from tunefork.lang.values import LANES, Pointer, Value
+from tunefork.quant.activations import BLOCK
+
+
+@dataclass(frozen=True)
+class RowKernel(Kernel):
+    width: int
+    quantize: bool = False
+
+    def _rows(self, k: Builder, *buffers: Pointer) -> list[Pointer]:
+        return [buffer + k.item * row_stride(self.width) for buffer in buffers]
+
+    def _map(self, k: Builder, function: Callable[..., Value], rows: list[Pointer], out: Pointer) -> None:
+        with k.loop(block_count(self.width)) as block:
+            vectors = list(map(function, *(load_block(row, block) for row in rows)))
+            store_block(k, out + k.item * row_stride(self.width, self.quantize), block, vectors, self.quantize)
+
+
+@dataclass(frozen=True)
+class CopyKernel(RowKernel):
+    """Implements `Quantize`."""
+
+    def generate(self, k: Builder) -> None:
+        x, out = k.arguments(2)
+        self._map(k, lambda value: value, self._rows(k, x), out)
+
+
+@dataclass(frozen=True)
+class SelectKernel(RowKernel):
+    def generate(self, k: Builder) -> None:
+        wanted, x, out = k.arguments(3)
+        self._map(k, lambda value: value, [x + WANTED.get(wanted, k.item, "row") * row_stride(self.width)], out)
+
+
+@dataclass(frozen=True)
+class AddKernel(RowKernel):
+    def generate(self, k: Builder) -> None:
+        x, y, out = k.arguments(3)
+        self._map(k, lambda a, b: a + b, self._rows(k, x, y), out)
+
+
+@dataclass(frozen=True)
+class SwiGluKernel(RowKernel):
+    def generate(self, k: Builder) -> None:
+        gate, up, out = k.arguments(3)
+        self._map(k, lambda a, b: maths.silu(k, a) * b, self._rows(k, gate, up), out)
+
+
+@dataclass(frozen=True)
+class RmsNormKernel(RowKernel):
+    epsilon: float = 0.0
+
+    def generate(self, k: Builder) -> None:
+        x, weight, out = k.arguments(3)
+        (row,) = self._rows(k, x)
+        squares = [k.variable(k.floats()) for _ in range(BLOCK // LANES)]
+        with k.loop(block_count(self.width)) as block:
+            for index, (value, total) in enumerate(zip(load_block(row, block), squares)):
+                if self.width % BLOCK:
+                    value = k.lanes_below(self.width - index * LANES - block * BLOCK).pick(value, 0.0)
+                total.value = k.chip.fma(value, value, total.value)
+        mean = maths.total(*(total.value for total in squares)) * (1 / self.width)
+        inverse = 1.0 / maths.sqrt(mean + self.epsilon)
+        self._map(k, lambda value, gain: value * inverse * gain, [row, weight], out)

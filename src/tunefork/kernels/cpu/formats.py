@@ -1,0 +1,163 @@
+"""Packed weights: one small decoder for each tensor type, shared by every kernel that reads weights.
+
+A tile is eight rows, one to a lane, and is a sequence of blocks. A packed block has the fields of the GGUF block, in
+the same order and size, with the eight rows interleaved unit by unit. So the bytes that GGUF keeps at offset n are at
+8 n, and a decoder is the format's own definition, run on eight rows at once.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from tunefork.kernels.cpu.kernel import round_up
+from tunefork.lang.builder import Builder
+from tunefork.lang.values import FLOATS, I8, I16, INTS, LANES, Pointer, Type, Value, vector
+from tunefork.quant import types
+from tunefork.quant.activations import BLOCK
+from tunefork.quant.types import TensorType
+
+_EACH_BYTE = 0x01010101
+
+
+@dataclass(frozen=True)
+class Field:
+    length: int
+    unit: int
+    shuffle: Callable[[Value], Value] = lambda unit: unit  # rearranges a unit's bits as it is packed
+
+
+class Block:
+    """Reads a packed block by the offsets of the GGUF block."""
+
+    def __init__(self, k: Builder, start: Pointer) -> None:
+        self.k, self.start = k, start
+
+    def load(self, kind: Type, offset: int) -> Value:
+        return self.start.load(kind, offset * LANES)
+
+    def half(self, offset: int) -> Value:
+        return self.k.chip.from_half(self.load(vector(I16), offset))
+
+    def bits(self, offset: int, first: int, count: int, to: int = 0) -> Value:
+        """From each of four bytes, `count` bits that start at bit `first`, moved to start at bit `to`."""
+        word = self.load(INTS, offset)
+        return (word >> first - to if first >= to else word << to - first) & (((1 << count) - 1 << to) * _EACH_BYTE)
+
+
+@dataclass(frozen=True)
+class Run:
+    """Consecutive columns whose weights are scale * (code - zero) + offset. `codes(n)` gives columns 4 n to 4 n + 3."""
+
+    codes: Callable[[int], Value]
+    scale: Value
+    offset: Value | None = None
+
+
+@dataclass(frozen=True)
+class Format:
+    columns: int  # in a block
+    fields: tuple[Field, ...]
+
+    @property
+    def block_bytes(self) -> int:
+        return LANES * sum(field.length for field in self.fields)
+
+
+@dataclass(frozen=True)
+class FloatFormat(Format):
+    decode: Callable[[Block], Value]
+
+
+@dataclass(frozen=True)
+class IntegerFormat(Format):
+    decode: Callable[[Block], Iterator[Run]]
+    largest: int  # of a code's magnitude
+    zero: int = 0
+    signed: bool = False
+    has_offset: bool = False
+    run: int = BLOCK  # columns in a run
+
+
+def _nibbles(block: Block, offset: int, quad: int) -> Value:
+    """Sixteen bytes whose low nibbles are the first 16 columns, and whose high nibbles are the rest."""
+    return block.bits(offset + quad % 4 * 4, quad // 4 * 4, 4)
+
+
+def _q4_0(block: Block) -> Iterator[Run]:
+    yield Run(partial(_nibbles, block, 2), block.half(0))
+
+
+def _q4_1(block: Block) -> Iterator[Run]:
+    yield Run(partial(_nibbles, block, 4), block.half(0), block.half(2))
+
+
+def _bits_by_quad(word: Value) -> Value:
+    """Move the bit of column 4 n + i to bit n of byte i, where one shift lines it up with its nibble."""
+    spread = word.like(0)
+    for quad in range(8):
+        spread |= ((word >> 4 * quad & 15) * 0x00204081 & _EACH_BYTE) << quad
+    return spread
+
+
+def _q5_0(block: Block) -> Iterator[Run]:
+    yield Run(lambda quad: _nibbles(block, 6, quad) | block.bits(2, quad, 1, to=4), block.half(0))
+
+
+def _q8_0(block: Block) -> Iterator[Run]:
+    yield Run(lambda quad: block.load(INTS, 2 + 4 * quad), block.half(0))
+
+
+def _k_runs(block: Block, codes: Callable[[int, int], Value]) -> Iterator[Run]:
+    """Eight 6-bit scales and minimums in twelve bytes: four whole in the low bits, and four in pieces."""
+    scale, minimum = block.half(0), -block.half(2)
+    for group in range(2):
+        sixes = [
+            block.bits(12, 4 * n, 4) | block.bits(4 + 4 * n, 6, 2, to=4) if group else block.bits(4 + 4 * n, 0, 6)
+            for n in range(2)
+        ]
+        for index in range(4):
+            scales, minimums = ((word >> 8 * index & 0xFF).to(FLOATS) for word in sixes)
+            yield Run(partial(codes, 4 * group + index), scales * scale, minimums * minimum)
+
+
+def _q4_k(block: Block) -> Iterator[Run]:
+    return _k_runs(block, lambda run, quad: block.bits(16 + run // 2 * 32 + 4 * quad, run % 2 * 4, 4))
+
+
+def _q5_k(block: Block) -> Iterator[Run]:
+    def codes(run: int, quad: int) -> Value:
+        return block.bits(48 + run // 2 * 32 + 4 * quad, run % 2 * 4, 4) | block.bits(16 + 4 * quad, run, 1, to=4)
+
+    return _k_runs(block, codes)
+
+
+def _q6_k(block: Block) -> Iterator[Run]:
+    def codes(run: int, quad: int) -> Value:
+        half, column = divmod(16 * run + 4 * quad, 128)
+        low = block.bits(64 * half + column % 64, column // 64 * 4, 4)
+        return low | block.bits(128 + 32 * half + column % 32, column // 32 * 2, 2, to=4)
+
+    scale = block.half(208)
+    for run in range(16):
+        yield Run(partial(codes, run), block.load(vector(I8), 192 + run).to(FLOATS) * scale)
+
+
+_HALF = Field(2, 2)
+
+FORMATS: dict[TensorType, FloatFormat | IntegerFormat] = {
+    types.F32: FloatFormat(1, (Field(4, 4),), lambda block: block.load(FLOATS, 0)),
+    types.F16: FloatFormat(1, (_HALF,), lambda block: block.half(0)),
+    types.BF16: FloatFormat(1, (_HALF,), lambda block: (block.load(vector(I16), 0).to(INTS) << 16).view(FLOATS)),
+    types.Q4_0: IntegerFormat(32, (_HALF, Field(16, 4)), _q4_0, largest=15, zero=8),
+    types.Q4_1: IntegerFormat(32, (Field(4, 2), Field(16, 4)), _q4_1, largest=15, has_offset=True),
+    types.Q5_0: IntegerFormat(32, (_HALF, Field(4, 4, _bits_by_quad), Field(16, 4)), _q5_0, largest=31, zero=16),
+    types.Q8_0: IntegerFormat(32, (_HALF, Field(32, 4)), _q8_0, largest=128, signed=True),
+    types.Q4_K: IntegerFormat(256, (Field(4, 2), Field(140, 4)), _q4_k, largest=15, has_offset=True),
+    types.Q5_K: IntegerFormat(256, (Field(4, 2), Field(172, 4)), _q5_k, largest=31, has_offset=True),
+    types.Q6_K: IntegerFormat(256, (Field(192, 4), Field(16, 1), _HALF), _q6_k, largest=63, zero=32, run=16),
+}
+
+
+def packed_rows(rows: int) -> int:
+    """Matrices are padded with zero rows to whole blocks of outputs."""
+    return round_up(rows, BLOCK)

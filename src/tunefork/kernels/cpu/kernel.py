@@ -1,0 +1,52 @@
+"""What every kernel is: a frozen record of shapes and knobs that can generate its own code."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, fields, replace
+from typing import Self
+
+from tunefork.lang.builder import Builder
+
+Knobs = dict[str, int]
+
+
+@dataclass(frozen=True)
+class Kernel(ABC):
+    """The team calls the generated function once for each item of work. Knobs change its speed, never its bits."""
+
+    @abstractmethod
+    def generate(self, k: Builder) -> None: ...
+
+    @property
+    def scratch_bytes(self) -> int:
+        return 0
+
+    @property
+    def space(self) -> dict[str, tuple[int, ...]]:
+        """The values to try for each field that is a knob."""
+        return {}
+
+    @property
+    def legal(self) -> bool:
+        """Whether the knobs' values work together."""
+        return True
+
+    @property
+    def knobs(self) -> Knobs:
+        return {name: getattr(self, name) for name in self.space}
+
+    @property
+    def key(self) -> str:
+        """Names the problem, whatever the knobs. Tuned choices are stored under it."""
+        shape = (f"{field.name}={getattr(self, field.name)}" for field in fields(self) if field.name not in self.space)
+        return f"{type(self).__name__}({', '.join(shape)})"
+
+    def tuned(self, knobs: Knobs) -> Self | None:
+        """This kernel with other knobs, or None if it cannot take them."""
+        if not all(type(value) is int and value in self.space.get(name, ()) for name, value in knobs.items()):
+            return None
+        variant = replace(self, **knobs)
+        return variant if variant.legal else None
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple

@@ -1,0 +1,158 @@
+"""The `k8v4` and `k8v8` codecs, whose rounding `quant.kv` defines. Attention multiplies their codes as they lie.
+
+A tile holds, in order:
+
+    key scales    [position] halves
+    keys          [dimension / 4, position, 4] bytes, 128 above their codes
+    value scales  [position] halves
+    zero points   [position] bytes
+    values        [dimension / 16, position / 4, 16, 4] codes; at 4 bits, dimensions d and d + 8 share a byte
+"""
+
+from dataclasses import dataclass
+from functools import reduce
+
+from tunefork.kernels.cpu.kv_tiles import TILE_VECTORS, Tiles
+from tunefork.kernels.cpu.rows import load_vectors
+from tunefork.lang import maths
+from tunefork.lang.builder import Builder
+from tunefork.lang.dots import DotSum
+from tunefork.lang.values import BYTES, FLOATS, I8, I16, INTS, LANES, VECTOR, Pointer, Value, vector
+from tunefork.quant import kv
+from tunefork.quant.activations import TINY
+from tunefork.quant.kv import RUN, TILE
+
+_SCALES = 2 * TILE  # bytes of a tile's halves
+_KEY_BIAS = 128
+
+
+@dataclass(frozen=True)
+class IntegerTiles(Tiles):
+    """A query is its scale, its codes, and for each run the partial sum that cancels the keys' bias.
+
+    A row's weights for a tile are a byte for each position, and then the float that one step of them is worth.
+    """
+
+    @property
+    def query_bytes(self) -> int:
+        return 4 + self.dims + 4 * len(range(0, self.dims, RUN))
+
+    @property
+    def _zeros(self) -> int:
+        return self.key_bytes + _SCALES
+
+    @property
+    def _quad_bytes(self) -> int:
+        """Of the values of 4 positions in 16 dimensions."""
+        return LANES * self.codec.value_bits
+
+    def restore(self, k: Builder, head: list[Value]) -> list[Value]:
+        size = kv.rotation_size(self.head_dim)
+        count = size // LANES
+        return [x * size**-0.5 for first in range(0, len(head), count) for x in maths.hadamard(k, head[first:][:count])]
+
+    _rotate = restore  # the rotation is its own inverse
+
+    def write(self, k: Builder, tile: Pointer, slot: Value, key: list[Value], value: list[Value]) -> None:
+        key = self._rotate(k, key)
+        stored = k.chip.to_half(_least_scale(key, kv.KEYS) * (1 + 2**-10) + kv.LEAST_HALF)
+        tile.store(stored.lane(0), 2 * slot)
+        scale = k.chip.from_half(stored)
+        for index, x in enumerate(key):
+            codes = k.chip.round((x / scale).clamp(-kv.KEYS.code, kv.KEYS.code)) + _KEY_BIAS
+            quads = codes.to(vector(I8)).view(vector(INTS.element, 2))
+            for quad in range(2):
+                (tile + 4 * slot).store(quads.lane(quad), _SCALES + 4 * TILE * (2 * index + quad))
+        self._write_value(k, tile, slot, self._rotate(k, value))
+
+    def _write_value(self, k: Builder, tile: Pointer, slot: Value, value: list[Value]) -> None:
+        least, largest = self.codec.value_codes
+        low, high = maths.across(value, Value.min).min(0.0), maths.largest(*value).max(0.0)
+        stored = k.chip.to_half(((high - low) / (largest - least)).max(kv.LEAST_HALF))
+        scale = k.chip.from_half(stored)
+        zero = k.chip.round((least - low / scale).clamp(least, largest))
+        tile.store(stored.lane(0), self.key_bytes + 2 * slot)
+        tile.store(zero.lane(0).to(I8), self._zeros + slot)
+        codes = [(k.chip.round((x / scale).clamp(-256, 256)) + zero).clamp(least, largest) for x in value]
+        target = tile + (self._zeros + TILE) + slot // 4 * self._quad_bytes + slot % 4
+        for first, second in zip(codes[::2], codes[1::2]):
+            parts = [first | second << 4] if self.codec.value_bits == 4 else [first, second]
+            for index, part in enumerate(parts):
+                for lane in range(LANES):
+                    target.store(part.lane(lane).to(I8), index * VECTOR + 4 * lane)
+            target += TILE // 4 * self._quad_bytes
+
+    def prepare_query(self, k: Builder, target: Pointer, query: list[Value], scale: float) -> None:
+        query = self._rotate(k, query)
+        step = k.floats(TINY).max(_least_scale(query, kv.QUERIES))
+        target.store((step * scale).lane(0))
+        for index, x in enumerate(query):
+            target.store(k.chip.round(x / step).to(vector(I8)), 4 + index * LANES)
+        for run, first in enumerate(range(0, self.dims, RUN)):
+            partial = None
+            for dim in range(first, min(first + RUN, self.dims), 4):
+                partial = k.chip.dot(k.constant(BYTES, _KEY_BIAS), -target.broadcast(BYTES, 4 + dim), partial)
+            assert partial is not None
+            target.store(partial.lane(0), 4 + self.dims + 4 * run)
+
+    def score(self, k: Builder, tile: Pointer, queries: list[Pointer], scores: list[Pointer], width: int) -> None:
+        with k.loop(TILE_VECTORS, step=width) as part:
+            keys, sums = tile + _SCALES + part * VECTOR, [[k.constant(INTS, 0)] * width for _ in queries]
+            for run, first in enumerate(range(0, self.dims, RUN)):
+                partials = [[query.broadcast(INTS, 4 + self.dims + 4 * run)] * width for query in queries]
+                for dim in range(first, min(first + RUN, self.dims), 4):
+                    codes = [keys.load(BYTES, TILE * dim + index * VECTOR) for index in range(width)]
+                    for query, row in zip(queries, partials):
+                        x = query.broadcast(BYTES, 4 + dim)
+                        row[:] = [k.chip.dot(key, x, partial) for key, partial in zip(codes, row)]
+                sums = [[a + k.chip.total(b) for a, b in zip(*pair)] for pair in zip(sums, partials)]
+            for index in range(width):
+                scale = k.chip.from_half(tile.load(vector(I16), (part + index) * (2 * LANES)))
+                for target, row in zip(scores, sums):
+                    target.store(row[index].to(FLOATS) * scale, (part + index) * VECTOR)
+
+    def value_scales(self, k: Builder, tile: Pointer) -> list[Value]:
+        return [k.chip.from_half(tile.load(vector(I16), self.key_bytes + 2 * slot)) for slot in range(0, TILE, LANES)]
+
+    def weigh(self, k: Builder, tile: Pointer, weights: list[Value], scales: Pointer, target: Pointer) -> Value:
+        weights = [weight * scale for weight, scale in zip(weights, load_vectors(scales, TILE_VECTORS))]
+        step = maths.largest(*weights).max(TINY) * (1 / kv.LARGEST_WEIGHT)
+        inverse = 1.0 / step
+        codes = k.chip.narrow([k.chip.round(weight * inverse) for weight in weights])
+        target.store(codes)
+        target.store(step.lane(0), TILE)
+        return k.chip.total(k.chip.dot(codes, tile.load(BYTES, self._zeros))).to(FLOATS) * step
+
+    def mix(self, k: Builder, tile: Pointer, used: Value, weights: list[Pointer], sums: list[Pointer]) -> None:
+        """Unused slots need no care here: their weights are zero, and any byte is a number."""
+        bound = kv.LARGEST_WEIGHT * max(map(abs, self.codec.value_codes))
+        with k.loop(self.dims // (2 * LANES)) as chunk:
+            values = tile + (self._zeros + TILE) + chunk * (TILE // 4 * self._quad_bytes)
+            dots = [(DotSum(k, bound), DotSum(k, bound)) for _ in weights]
+            for quad in range(TILE // 4):
+                codes = self._value_codes(values + quad * self._quad_bytes)
+                for row, pair in zip(weights, dots):
+                    weight = row.broadcast(BYTES, 4 * quad)
+                    for dot, code in zip(pair, codes):
+                        dot.add(weight, code)
+            for row, pair, total in zip(weights, dots, sums):
+                step = row.broadcast(FLOATS, TILE)
+                for index, dot in enumerate(pair):
+                    cell = total + (2 * chunk + index) * VECTOR
+                    cell.store(k.chip.fma(dot.total().to(FLOATS), step, cell.load(FLOATS)))
+
+    def _value_codes(self, quad: Pointer) -> tuple[Value, Value]:
+        first = quad.load(INTS)
+        if self.codec.value_bits == 4:
+            return first & 0x0F0F0F0F, first >> 4 & 0x0F0F0F0F
+        return first, quad.load(INTS, VECTOR)
+
+
+def _least_scale(head: list[Value], bounds: kv.Range) -> Value:
+    longest = []
+    for first in range(0, len(head), RUN // LANES):
+        squares = reduce(Value.__add__, [x * x for x in head[first:][: RUN // LANES]])
+        for distance in (1, 4):  # leaves the sums of the run's two halves
+            squares += squares.shuffle(lane ^ distance for lane in range(LANES))
+        longest.append(squares)
+    return (maths.largest(*map(abs, head)) / bounds.code).max(maths.sqrt(maths.largest(*longest)) / bounds.norm)

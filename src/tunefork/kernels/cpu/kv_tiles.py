@@ -1,0 +1,64 @@
+"""What attention needs from a KV codec. Each codec lays a tile of 32 positions out for its own inner loops."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from tunefork.lang.builder import Builder
+from tunefork.lang.values import LANES, Pointer, Value
+from tunefork.quant import kv
+from tunefork.quant.kv import KvCodec
+
+TILE_VECTORS = kv.TILE // LANES  # of one float a position
+TILE_FLOATS = 4 * kv.TILE  # bytes of them
+
+
+@dataclass(frozen=True)
+class Tiles(ABC):
+    """Heads come and go as lists of vectors, padded to `dims`. A prepared query starts with its float scale."""
+
+    codec: KvCodec
+    head_dim: int
+
+    @property
+    def dims(self) -> int:
+        return kv.padded(self.head_dim)
+
+    @property
+    def tile_bytes(self) -> int:
+        return self.codec.tile_bytes(self.head_dim)
+
+    @property
+    def key_bytes(self) -> int:
+        """How much of a tile, from its start, scoring reads."""
+        return kv.TILE * (self.dims * self.codec.key_bits // 8 + 2 * self.codec.integer)
+
+    @property
+    @abstractmethod
+    def query_bytes(self) -> int: ...
+
+    @abstractmethod
+    def write(self, k: Builder, tile: Pointer, slot: Value, key: list[Value], value: list[Value]) -> None:
+        """Store one position. It shares no byte with any other."""
+
+    @abstractmethod
+    def prepare_query(self, k: Builder, target: Pointer, query: list[Value], scale: float) -> None: ...
+
+    @abstractmethod
+    def score(self, k: Builder, tile: Pointer, queries: list[Pointer], scores: list[Pointer], width: int) -> None:
+        """Store each query's unscaled scores against the tile, working on `width` vectors of positions at a time."""
+
+    def value_scales(self, k: Builder, tile: Pointer) -> list[Value]:
+        """Per position, what `weigh` needs to know of its value. Unused slots give garbage."""
+        return []
+
+    @abstractmethod
+    def weigh(self, k: Builder, tile: Pointer, weights: list[Value], scales: Pointer, target: Pointer) -> Value | None:
+        """Store a row's softmax weights for `mix`. If `mix` overshoots, return lanes whose sum says by how much."""
+
+    @abstractmethod
+    def mix(self, k: Builder, tile: Pointer, used: Value, weights: list[Pointer], sums: list[Pointer]) -> None:
+        """Add the tile's first `used` values, by each row's weights, to that row's sums."""
+
+    def restore(self, k: Builder, head: list[Value]) -> list[Value]:
+        """Undo what `write` did to values, on a mix of them."""
+        return head

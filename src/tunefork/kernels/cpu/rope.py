@@ -1,0 +1,64 @@
+"""Rotary position embedding."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tunefork.kernels.cpu.kernel import Kernel
+from tunefork.kernels.cpu.rows import load_vectors, row_stride, store_vectors
+from tunefork.kernels.cpu.tables import ROW
+from tunefork.lang import maths
+from tunefork.lang.builder import Builder
+from tunefork.lang.values import FLOATS, I32, INTS, LANES, Pointer, Value
+from tunefork.quant import kv
+
+
+def phase_steps(frequencies: tuple[float, ...]) -> NDArray[np.uint32]:
+    """Each dimension's turn per position, in units of 2**-32 turns. Integer phases stay exact at any depth."""
+    return np.repeat([round(frequency / math.tau * 2**32) % 2**32 for frequency in frequencies], 2).astype(np.uint32)
+
+
+def load_head(k: Builder, head: Pointer, head_dim: int, angles: Pointer | None = None) -> list[Value]:
+    """A head's vectors, turned by a row of angles if there is one, and with zeros up to the padded size."""
+    count = -(-head_dim // LANES)
+    vectors = load_vectors(head, count)
+    if angles is not None:
+        turns = zip(vectors, load_vectors(angles, count), load_vectors(angles + 4 * head_dim, count))
+        vectors = [k.chip.fma(x.shuffle(lane ^ 1 for lane in range(LANES)), sin, x * cos) for x, cos, sin in turns]
+    if head_dim % LANES:
+        vectors[-1] = k.lanes_below(head_dim % LANES).pick(vectors[-1], 0.0)
+    return vectors + [k.floats()] * (kv.padded(head_dim) // LANES - count)
+
+
+@dataclass(frozen=True)
+class AnglesKernel(Kernel):
+    """Implements `Angles`. An item is a row."""
+
+    head_dim: int
+
+    def generate(self, k: Builder) -> None:
+        rows, steps, out = k.arguments(3)
+        position = ROW.get(rows, k.item, "position").to(I32).splat()
+        cosines = out + k.item * row_stride(2 * self.head_dim)
+        with k.loop(self.head_dim, step=LANES) as index:
+            cosines.store(maths.sine(k, steps.load(INTS, 4 * index) * position + 2**30), 4 * index)
+        with k.loop(self.head_dim, step=LANES) as index:  # second, so that it overwrites the last cosines' padding
+            sines = maths.sine(k, steps.load(INTS, 4 * index) * position)
+            cosines.store(sines * k.constant(FLOATS, [-1.0, 1.0] * (LANES // 2)), 4 * (self.head_dim + index))
+
+
+@dataclass(frozen=True)
+class RopeKernel(Kernel):
+    """Implements `Rope`. An item is a row; each head overwrites the padding of the one before."""
+
+    width: int
+    head_dim: int
+
+    def generate(self, k: Builder) -> None:
+        x, angles, out = k.arguments(3)
+        with k.loop(self.width, step=self.head_dim) as column:
+            offset = k.item * row_stride(self.width) + 4 * column
+            head = load_head(k, x + offset, self.head_dim, angles + k.item * row_stride(2 * self.head_dim))
+            store_vectors(out + offset, head)

@@ -1,0 +1,49 @@
+"""The tables that tell kernels about a step. Python fills them as NumPy records, and kernels read them by name."""
+
+import numpy as np
+
+from tunefork.lang.values import F32, I32, I64, Index, Pointer, Value
+
+MOST_ROWS = 256  # in one step
+MOST_SLOTS = 2048  # partial attention results in one step
+
+
+class Table:
+    def __init__(self, **fields: type[np.generic]) -> None:
+        self.dtype = np.dtype(list(fields.items()), align=True)
+
+    def get(self, table: Pointer, index: Index, name: str) -> Value:
+        """A field of one record. Integers come back as 64 bits."""
+        field = self._field(table, index, name)
+        if self.dtype[name] == np.float32:
+            return field.load(F32)
+        return field.load(I32 if self.dtype[name].itemsize == 4 else I64).to(I64)
+
+    def follow(self, table: Pointer, index: Index, name: str) -> Pointer:
+        return self._field(table, index, name).follow()
+
+    def _field(self, table: Pointer, index: Index, name: str) -> Pointer:
+        assert self.dtype.fields
+        return table + index * self.dtype.itemsize + self.dtype.fields[name][1]
+
+
+# `pages` points to the addresses of the sequence's pages. The row's partial attention results are in `parts`
+# consecutive slots from `slot`.
+ROW = Table(token=np.int32, position=np.int32, slot=np.int32, parts=np.int32, pages=np.uint64)
+
+# A piece of attention: consecutive rows of one sequence against the spans from `first_span` to before `end_span`.
+# The first row's result goes to `slot`, and each next row's goes `parts` further.
+UNIT = Table(row=np.int32, rows=np.int32, first_span=np.int32, end_span=np.int32, slot=np.int32)
+
+# A row whose outputs are wanted, and how to draw its token. `adjustments` points to `adjusted` records.
+WANTED = Table(
+    row=np.int32,
+    temperature=np.float32,
+    top_k=np.int32,
+    top_p=np.float32,
+    min_p=np.float32,
+    adjusted=np.int32,
+    adjustments=np.uint64,
+    random=np.uint64,
+)
+ADJUSTED = Table(token=np.int32, divisor=np.float32, bias=np.float32)

@@ -1,0 +1,1 @@
+"""Memory, limits and waits, as each operating system offers them."""
