@@ -1,5 +1,7 @@
 """The errors that tunefork raises on purpose. Each message is one line that names the cause."""
 
+from numbers import Integral, Real
+
 
 class TuneforkError(Exception):
     """The base of every error below."""
@@ -24,12 +26,23 @@ class RequestError(TuneforkError, ValueError):
 class ContextOverflowError(RequestError):
     """The prompt does not fit in the context. Prompts are never trimmed."""
 
-    def __init__(self, tokens: int, context: int) -> None:
-        super().__init__(tokens, context)
-        self.tokens, self.context = tokens, context
+    def __init__(self, size: int, context: int, unit: str = "tokens") -> None:
+        super().__init__(size, context, unit)
+        self.size, self.context, self.unit = size, context, unit
 
     def __str__(self) -> str:
         return (
-            f"This model's maximum context length is {self.context} tokens. "
-            f"However, the prompt has {self.tokens} tokens. Shorten the prompt."
+            f"This model's maximum context length is {self.context} tokens, reply included. "
+            f"However, the prompt has {self.size} {self.unit}. Shorten the prompt."
         )
+
+
+def check_integer(name: str, value: object, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise RequestError(f"{name} must be a whole number from {low} to {high}, not {value!r:.40}")
+    return int(value)
+
+
+def check_number(name: str, value: object, low: float, high: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or value < low or not value <= high:
+        raise RequestError(f"{name} must be a number from {low:g} to {high:g}, not {value!r:.40}")

@@ -7,9 +7,22 @@ from typing import Any
 from llvmlite import ir
 
 from tunefork.lang.target import Target
-from tunefork.lang.values import ADDRESS, FLOATS, I32, I64, INTS, LANES, LINE, Index, Operand, Pointer, Type, Value
+from tunefork.lang.values import (
+    ADDRESS,
+    FLOATS,
+    I32,
+    I64,
+    INTS,
+    LANES,
+    LINE,
+    Index,
+    Operand,
+    Pointer,
+    Type,
+    Value,
+    intrinsic,
+)
 from tunefork.lang.values import constant as make_constant
-from tunefork.lang.values import intrinsic
 
 _SIGNATURE = ir.FunctionType(ir.VoidType(), [ADDRESS, I64, ADDRESS])
 

@@ -45,7 +45,9 @@ def load_object(name: str, code: bytes) -> int:
     with _loading:
         if name not in _loaded:
             # llvmlite's memory manager keeps an object's sections together, as the small code model needs.
-            engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine(baseline_target()), use_lmm=True)
+            engine = binding.create_mcjit_compiler(
+                binding.parse_assembly(""), _machine(baseline_target()), use_lmm=True
+            )
             engine.add_object_file(binding.ObjectFileRef.from_data(code))
             engine.finalize_object()
             _loaded[name] = engine, engine.get_function_address(name)

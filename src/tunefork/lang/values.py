@@ -153,7 +153,9 @@ class Value:
         """The chosen lanes of this vector followed by `other`."""
         chosen = list(lanes)
         mask = ir.Constant(vector(I32, len(chosen)), chosen)
-        return Value(self.builder, self.builder.shuffle_vector(self.node, (self if other is None else other).node, mask))
+        return Value(
+            self.builder, self.builder.shuffle_vector(self.node, (self if other is None else other).node, mask)
+        )
 
     def lane(self, index: Index) -> Value:
         position = index.node if isinstance(index, Value) else ir.Constant(I32, index)

@@ -5,6 +5,8 @@ from tunefork.models import llama
 from tunefork.models.family import Family, Model
 from tunefork.weights.checkpoint import Checkpoint
 
+__all__ = ["Family", "Model", "build_model", "family_for_model_type"]
+
 _FAMILIES = (llama.FAMILY,)
 
 

@@ -73,7 +73,9 @@ class Reader:
     def weight(self, name: str, *shape: int) -> Weight:
         self.require(self.has(name), f"the tensor {name} is missing")
         tensor = self._checkpoint.tensors[name]
-        self.require(tensor.shape == shape, f"the tensor {name} has shape {tensor.shape}, but the settings need {shape}")
+        self.require(
+            tensor.shape == shape, f"the tensor {name} has shape {tensor.shape}, but the settings need {shape}"
+        )
         self._unused.discard(name)
         return Weight(name, tensor.type, shape)
 

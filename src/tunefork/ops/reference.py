@@ -61,7 +61,8 @@ class Reference:
                 self._cache[op.layer] = np.concatenate([earlier, rows], axis=1)
                 return self._cache[op.layer]
             case nodes.Attention():
-                return attention(rope(of["queries"], of.get("angles")) * op.scale, *of["cache"], self._codec)
+                keys, values = of["cache"]
+                return attention(rope(of["queries"], of.get("angles")) * op.scale, keys, values, self._codec)
             case nodes.Sample():
                 return np.array([distribution(row, segment.draw) for row in of["logits"]])
         raise NotImplementedError(type(op).__name__)
@@ -115,7 +116,7 @@ def distribution(logits: Floats, draw: Draw) -> NDArray[np.float64]:
     for token, divisor, bias in draw.adjustments:
         x[token] = (x[token] / divisor if x[token] > 0 else x[token] * divisor) + bias
     if draw.temperature == 0:
-        return (np.arange(len(x)) == x.argmax()).astype(np.float64)
+        return np.eye(1, len(x), int(x.argmax()))[0, :]
     weights: NDArray[np.float64] = np.exp((x - x.max()) / draw.temperature)
     if 0 < draw.top_k < len(x):
         weights[x < np.sort(x)[-draw.top_k]] = 0

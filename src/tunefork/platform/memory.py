@@ -31,7 +31,9 @@ def available() -> int:
 
 def require(size: int, purpose: str) -> None:
     if size > (free := available()):
-        raise ResourceError(f"not enough memory for {purpose}: {size >> 20} MiB are needed and {free >> 20} MiB are free")
+        raise ResourceError(
+            f"not enough memory for {purpose}: {size >> 20} MiB are needed and {free >> 20} MiB are free"
+        )
 
 
 def allocate(size: int, *, huge: bool = False) -> Bytes:

@@ -40,13 +40,15 @@ class Executor:
         self.calls = self._lowering.calls
         self._inputs = {op.name: op for op in plan.ops if isinstance(op, nodes.Input)}
         lasting = [self._lowering.buffers[op] for op in (*self._inputs.values(), *plan.outputs.values())]
-        self._memory = buffers.allocate(self.calls, lasting)
+        self.memory = buffers.allocate(self.calls, lasting)
         self.pages = PageMemory(self._lowering.page_bytes)
         vocabulary = min((op.table.shape[0] for op in plan.ops if isinstance(op, nodes.Embed)), default=1)
         logits = min((op.logits.width for op in plan.ops if isinstance(op, nodes.Sample)), default=0)
         self._step = Step(self.pages, vocabulary, logits)
         self._programs: dict[Shape, Program] = {}
-        self._cache_filled_after = max((n + 1 for n, c in enumerate(self.calls) if c.op in plan.cache_writes), default=0)
+        self._cache_filled_after = max(
+            (n + 1 for n, c in enumerate(self.calls) if c.op in plan.cache_writes), default=0
+        )
 
     def program(self, shape: Shape) -> Program:
         """Compiled on first use."""
@@ -87,7 +89,7 @@ class Executor:
 
     def _rows(self, op: Op, count: int) -> memory.Bytes:
         stride = rows.row_stride(op.width, is_quantized(op))
-        return self._memory[self._lowering.buffers[op]][: count * stride].reshape(count, stride)
+        return self.memory[self._lowering.buffers[op]][: count * stride].reshape(count, stride)
 
     def _address(self, argument: Argument) -> int:
         match argument:
@@ -98,5 +100,5 @@ class Executor:
             case Weight():
                 return self._weights.address(argument)
             case Buffer():
-                return memory.address(self._memory[argument])
+                return memory.address(self.memory[argument])
         return memory.address(argument)

@@ -53,7 +53,9 @@ class Call:
     def variant(self, shape: Shape) -> Kernel:
         """The untuned kernel for steps of this shape."""
         if isinstance(self.kernel, MatMulKernel):
-            return replace(self.kernel, row_class=shape.rows if self.count == "any_rows" else shape.wanted).with_defaults()
+            return replace(
+                self.kernel, row_class=shape.rows if self.count == "any_rows" else shape.wanted
+            ).with_defaults()
         if isinstance(self.kernel, AttentionKernel):
             return replace(self.kernel, prefill=shape.prefill).with_defaults()
         return self.kernel
@@ -84,6 +86,7 @@ class Lowering:
     def _lower(self, op: Op) -> Iterator[Call]:
         of = {name: self.buffers[source] for name, source in op.inputs.items()}
         out, count = self.buffers[op], self.counts[op]
+        arguments: tuple[Argument, ...]
 
         def by_row(kernel: Kernel, *arguments: Argument) -> Call:
             return Call(op, kernel, (*arguments, out), out, count)
@@ -112,7 +115,9 @@ class Lowering:
                 yield by_row(SampleKernel(op.logits.width), "wanted_table", of["logits"])
             case nodes.MatMul():
                 assert op.x.width == op.weight.shape[1] and is_quantized(op.x) == op.weight.type.quantized
-                kernel = MatMulKernel(op.weight.type, op.width, op.x.width, 1, bool(op.gate), "residual" in of, op.quantize)
+                kernel = MatMulKernel(
+                    op.weight.type, op.width, op.x.width, 1, bool(op.gate), "residual" in of, op.quantize
+                )
                 arguments = (count, of["x"], out, of.get("residual"), op.weight, op.gate)
                 yield Call(op, kernel, arguments, out, "any_rows" if count == "rows" else "any_wanted")
             case nodes.CacheWrite():

@@ -48,14 +48,18 @@ class Step:
             first, length, spans = len(rows), len(segment.tokens), -(-segment.end // SPAN)
             pages = self._borrow(self._page_addresses(segment))
             parts = min(spans, MOST_SLOTS // count) if length <= _UNIT_ROWS else 1
-            rows += [(token, segment.start + n, slot + n * parts, parts, pages) for n, token in enumerate(segment.tokens)]
+            rows += [
+                (token, segment.start + n, slot + n * parts, parts, pages) for n, token in enumerate(segment.tokens)
+            ]
             for n in range(0, length, _UNIT_ROWS):
                 size = min(_UNIT_ROWS, length - n)
                 end = -(-(segment.start + n + size) // SPAN)
                 # Only the first part may hold several spans: folding is ordered, and not associative.
                 ends = range(end - parts + 1, end + 1)
                 units += [(first + n, size, e - 1 if p else 0, e, slot + n + p) for p, e in enumerate(ends)]
-            wanted += [self._draw(first + n, segment.start + n, segment.draw) for n in range(length - segment.wanted, length)]
+            wanted += [
+                self._draw(first + n, segment.start + n, segment.draw) for n in range(length - segment.wanted, length)
+            ]
             slot += length * parts
         self._rows[:count], self._units[: len(units)], self._wanted[: len(wanted)] = rows, units, wanted
         self._counts[:] = count, len(wanted), len(units), 1, bool(wanted)

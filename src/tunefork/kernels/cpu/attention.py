@@ -12,7 +12,7 @@ from tunefork.kernels.cpu.rows import load_vectors, store_vectors
 from tunefork.kernels.cpu.tables import ROW, UNIT
 from tunefork.lang import maths
 from tunefork.lang.builder import Builder
-from tunefork.lang.values import FLOATS, I64, LANES, LINE, VECTOR, Index, Pointer, Value
+from tunefork.lang.values import FLOATS, I64, LANES, LINE, Index, Pointer, Value
 from tunefork.quant.kv import SPAN, TILE
 
 _SPAN_TILES = SPAN // TILE
@@ -135,7 +135,9 @@ class AttentionKernel(Kernel):
                 k.prefetch(span.tile(tile) + codec.key_bytes + n * share, share)
             cell = scores + tile * TILE_FLOATS
             rough = self.heads.codec.integer  # weights that become seven bits need no more
-            weights = [maths.exp2(k, k.chip.fma(x, scale, shift), rough=rough) for x in load_vectors(cell, TILE_VECTORS)]
+            weights = [
+                maths.exp2(k, k.chip.fma(x, scale, shift), rough=rough) for x in load_vectors(cell, TILE_VECTORS)
+            ]
             total.value += (weights[0] + weights[1]) + (weights[2] + weights[3])
             excess = codec.weigh(k, span.tile(tile), weights, span.scales + tile * TILE_FLOATS, cell)
             if excess is not None:

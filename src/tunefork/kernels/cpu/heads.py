@@ -7,7 +7,15 @@ from tunefork.kernels.cpu.kv_half import HalfTiles
 from tunefork.kernels.cpu.kv_integer import IntegerTiles
 from tunefork.kernels.cpu.kv_tiles import Tiles
 from tunefork.kernels.cpu.rope import load_head
-from tunefork.kernels.cpu.rows import SPARE_ROWS, block_count, load_block, load_vectors, row_stride, store_block, store_vectors
+from tunefork.kernels.cpu.rows import (
+    SPARE_ROWS,
+    block_count,
+    load_block,
+    load_vectors,
+    row_stride,
+    store_block,
+    store_vectors,
+)
 from tunefork.kernels.cpu.tables import MOST_ROWS, ROW
 from tunefork.lang import maths
 from tunefork.lang.builder import Builder

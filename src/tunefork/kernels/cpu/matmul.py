@@ -52,7 +52,7 @@ class MatMulKernel(Kernel):
         many = self.row_class == MOST_ROWS
         space = {
             "tiles": (1, 2, 4),
-            "rows": tuple(count for count in (2, 3, 4, 5, 6, 8) if count <= self.row_class) or (1,),
+            "rows": (3, 4, 5, 6, 8) if many else tuple(count for count in (1, 2, 4) if count <= self.row_class),
             "strip": (32, 64, 128),
         }
         if many and self.type.quantized:
@@ -125,7 +125,9 @@ class MatMulKernel(Kernel):
         with k.loop(count, step=self.rows) as row:
             self._sweep(k, form, strip, self._tile_bytes, self.columns // form.columns, x, row, sums, prefetch)
 
-    def _by_panels(self, k: Builder, form: IntegerFormat, strip: Pointer, x: Pointer, count: Value, sums: Pointer) -> None:
+    def _by_panels(
+        self, k: Builder, form: IntegerFormat, strip: Pointer, x: Pointer, count: Value, sums: Pointer
+    ) -> None:
         staged, panel = products.staged(form), k.scratch + self._sums_bytes
         blocks, per_panel, growth = self.columns // form.columns, self.panel // form.columns, form.columns // BLOCK
         # The next strip arrives a few lines at a time, and all of it during a step of half the most rows.
@@ -141,7 +143,9 @@ class MatMulKernel(Kernel):
             length = (blocks - first).min(per_panel)
             with k.loop(self.strip // LANES) as tile, k.loop(length) as block:
                 source = strip + tile * self._tile_bytes + (first + block) * form.block_bytes
-                products.stage(k, form, source, panel + tile * self._staged_tile_bytes + block * growth * staged.block_bytes)
+                products.stage(
+                    k, form, source, panel + tile * self._staged_tile_bytes + block * growth * staged.block_bytes
+                )
             with k.loop(count, step=self.rows) as row:
                 k.prefetch(strip + strip_bytes + fetched.value, lines)
                 fetched.value = (fetched.value + lines).min(strip_bytes)
@@ -164,10 +168,15 @@ class MatMulKernel(Kernel):
         stride = row_stride(self.columns, self.type.quantized)
         with k.loop(self.strip // LANES, step=self.tiles) as tile:
             corner, tiles = sums + row * self._sums_stride + tile * VECTOR, strip + tile * tile_bytes
-            cells = [[corner + (r * self._sums_stride + t * VECTOR) for t in range(self.tiles)] for r in range(self.rows)]
+            cells = [
+                [corner + (r * self._sums_stride + t * VECTOR) for t in range(self.tiles)] for r in range(self.rows)
+            ]
             totals = [[k.variable(cell.load(FLOATS)) for cell in row_cells] for row_cells in cells]
             with k.loop(blocks) as block:
-                weights, inputs = tiles + block * form.block_bytes, x + row * stride + block * products.input_bytes(form)
+                weights, inputs = (
+                    tiles + block * form.block_bytes,
+                    x + row * stride + block * products.input_bytes(form),
+                )
                 prefetch(tiles, block, inputs)
                 products.accumulate(
                     k,

@@ -1,0 +1,1 @@
+"""Which tokens have their state in which pages. Integers only."""

@@ -1,0 +1,93 @@
+"""`tunefork run`: one prompt, piped input, or a chat at the terminal."""
+
+import codecs
+import io
+import select
+import sys
+from contextlib import suppress
+from typing import Any
+
+from tunefork.engine.api import Engine, Reply
+from tunefork.errors import RequestError
+from tunefork.progress import say
+
+_MOST_INPUT_BYTES = 64 << 20
+_PIPE_WAIT_SECONDS = 0.2
+
+
+def converse(engine: Engine, prompt: str | None, settings: dict[str, Any]) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    terminal = sys.stdin is not None and sys.stdin.isatty()
+    if prompt is None and terminal:
+        _chat(engine, settings)
+        return
+    piped = "" if terminal or sys.stdin is None else _piped_text(wait=prompt is None)
+    text = "\n\n".join(filter(None, (prompt, piped)))
+    if not text.strip():
+        raise RequestError("the prompt is empty")
+    _print(engine.chat([{"role": "user", "content": text}], stream=True, **settings))
+
+
+def _piped_text(wait: bool) -> str:
+    """Beside a prompt, a silent pipe is not waited for: many programs leave their children's input open for ever."""
+    if not wait and sys.platform != "win32" and not select.select([sys.stdin], [], [], _PIPE_WAIT_SECONDS)[0]:
+        say("Nothing has come on standard input, so only the prompt is used. Without a prompt, input is waited for.")
+        return ""
+    data = sys.stdin.buffer.read(_MOST_INPUT_BYTES + 1)
+    if len(data) > _MOST_INPUT_BYTES:
+        raise RequestError(f"the input is larger than {_MOST_INPUT_BYTES >> 20} MiB")
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), encoding).read()
+    except UnicodeError:
+        raise RequestError("the input is not text in UTF-8") from None
+
+
+def _chat(engine: Engine, settings: dict[str, Any]) -> None:
+    with suppress(ImportError):
+        import readline  # noqa: F401  # gives `input` editing and history
+
+    say("Type /clear to start over, and /exit or Ctrl-D to leave. Ctrl-C stops a reply.")
+    messages: list[dict[str, str]] = []
+    while (line := _ask()) not in (None, "/exit"):
+        if line == "/clear":
+            messages.clear()
+        elif line:
+            asked = [*messages, {"role": "user", "content": line}]
+            try:
+                reply = engine.chat(asked, stream=True, **settings)
+            except RequestError as error:
+                say(f"error: {error}")
+                continue
+            with suppress(KeyboardInterrupt):
+                _print(reply)
+            messages = [*asked, {"role": "assistant", "content": reply.text}]
+
+
+def _ask() -> str | None:
+    try:
+        if sys.stdout.isatty():
+            return input("> ").strip()
+        print("> ", end="", file=sys.stderr, flush=True)
+        return input().strip()
+    except EOFError:
+        say("")
+        return None
+
+
+def _print(reply: Reply) -> None:
+    try:
+        for piece in reply:
+            print(piece, end="", flush=True)
+    finally:
+        print(flush=True)
+    timings = reply.timings
+    assert timings
+    prompt = f"{timings.prompt_n} prompt tokens at {1e3 * timings.prompt_n / timings.prompt_ms:.0f} tokens/s"
+    cached = f" ({timings.cache_n} more cached)" if timings.cache_n else ""
+    speed = (
+        f" at {1e3 * (timings.predicted_n - 1) / timings.predicted_ms:.1f} tokens/s" if timings.predicted_n > 1 else ""
+    )
+    cut = ", cut off by the token limit" if reply.finish_reason == "length" else ""
+    say(f"{prompt}{cached}; {timings.predicted_n} generated{speed}{cut}")

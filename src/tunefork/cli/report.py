@@ -1,0 +1,33 @@
+"""`tunefork tune`: a profile as a table."""
+
+import json
+from dataclasses import asdict
+
+from rich.console import Console
+from rich.table import Column, Table
+
+from tunefork.tuning.profile import Profile
+
+
+def print_profile(profile: Profile, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(asdict(profile), indent=1))
+        return
+    figures = (Column(name, justify="right") for name in ("default us", "tuned us", "of limit"))
+    table = Table("kernel", *figures, "choice", box=None, pad_edge=False)
+    for choice in profile.choices.values():
+        knobs = " ".join(f"{name}={value}" for name, value in choice.knobs.items())
+        if choice.default_seconds and choice.tuned_seconds and choice.limit_seconds:
+            times = (f"{1e6 * seconds:.1f}" for seconds in (choice.default_seconds, choice.tuned_seconds))
+            table.add_row(choice.title, *times, f"{choice.limit_seconds / choice.tuned_seconds:.0%}", knobs)
+        else:
+            table.add_row(choice.title, "-", "-", "-", f"{knobs} (not searched)")
+    console = Console()
+    Console(width=console.width if console.is_terminal else 200).print(table)
+    if limits := profile.limits:
+        print(
+            f"Limits with {profile.threads} threads: {limits['bandwidth'] / 1e9:.1f} GB/s from memory; "
+            f"{limits['integer_rate'] / 1e9:.0f} G multiply-adds a second on bytes, "
+            f"{limits['float_rate'] / 1e9:.0f} on floats."
+        )
+    print(f"Tuned in {profile.seconds:.0f} s: {profile.reason}.")

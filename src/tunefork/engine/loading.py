@@ -1,0 +1,67 @@
+"""From a model's name to an executor: find, check, pack, tune, compile."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunefork.chat.template import ChatTemplate
+from tunefork.chat.tokenizer import Tokenizer
+from tunefork.devices.cpu.executor import GENERATING_SHAPES, Executor
+from tunefork.devices.cpu.packing import load_packed
+from tunefork.devices.cpu.team import Team
+from tunefork.engine.options import Options
+from tunefork.hardware import cpu
+from tunefork.library.resolve import resolve_model
+from tunefork.models import build_model
+from tunefork.ops import passes
+from tunefork.ops.nodes import Sample
+from tunefork.ops.plan import Plan
+from tunefork.progress import say
+from tunefork.quant.kv import CODECS
+from tunefork.tuning.profile import Profile
+from tunefork.tuning.tuner import tuned_profile
+from tunefork.weights.gguf_file import read_gguf
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    name: str
+    summary: str  # one line: model, back end, device and KV type
+    context: int
+    vocabulary: int
+    tokenizer: Tokenizer
+    template: ChatTemplate
+    profile: Profile
+    executor: Executor
+    team: Team  # to be closed by whoever loaded the model
+
+
+def load_model(name: str | os.PathLike[str], options: Options, *, tune_again: bool = False) -> LoadedModel:
+    resolved = resolve_model(name)
+    checkpoint = read_gguf(resolved.path)
+    model, codec = build_model(checkpoint), CODECS[options.kv]
+    tokenizer = Tokenizer.from_checkpoint(checkpoint)
+    template = ChatTemplate.from_checkpoint(
+        checkpoint, tokenizer, None if options.chat_template is None else Path(options.chat_template)
+    )
+    context = options.context or model.context
+    if context > model.context:
+        say(f"{resolved.name} was trained on {model.context} tokens; beyond them its replies may be poor.")
+    plan = passes.prepare(Plan({"logits": model.logits, "token": Sample(model.logits)}))
+    team = Team(options.threads or cpu.default_threads())
+    try:
+        weights = load_packed(checkpoint, plan.weights, team)
+        profile = tuned_profile(checkpoint, plan, codec, team, again=tune_again)
+        executor = Executor(plan, weights, codec, team, {key: choice.knobs for key, choice in profile.choices.items()})
+        for shape in GENERATING_SHAPES:
+            executor.program(shape)
+    except BaseException:
+        team.close()
+        raise
+    summary = (
+        f"{resolved.name} on cpu ({cpu.name()}, {team.target.instructions}, {team.threads} "
+        f"thread{'s' * (team.threads > 1)}), KV {codec}, context {context}"
+    )
+    return LoadedModel(
+        resolved.name, summary, context, model.logits.width, tokenizer, template, profile, executor, team
+    )

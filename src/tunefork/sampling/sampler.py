@@ -1,0 +1,49 @@
+"""Turns settings and a reply's history into each step's `Draw`, at a constant cost a token."""
+
+import secrets
+from collections.abc import Sequence
+
+import numpy as np
+
+from tunefork.errors import check_integer
+from tunefork.ops.batch import ADJUSTMENT, Draw
+from tunefork.sampling.settings import Sampling
+
+_LEAST_TEMPERATURE = 1e-6  # below it, dividing by it could overflow, and the draw is greedy anyway
+
+
+class Sampler:
+    def __init__(self, settings: Sampling, prompt: Sequence[int], vocabulary: int) -> None:
+        self._settings = settings
+        self._seed = secrets.randbits(64) if settings.seed is None else int(settings.seed)
+        self._penalizing = bool(
+            settings.repetition_penalty != 1 or settings.presence_penalty or settings.frequency_penalty
+        )
+        self._adjustments = np.empty(vocabulary if self._penalizing else len(settings.logit_bias), ADJUSTMENT)
+        self._places: dict[int, int] = {}  # each adjusted token's index
+        self._replied: set[int] = set()
+        for token, bias in settings.logit_bias.items():
+            self._entry(check_integer("a token id in logit_bias", token, 0, vocabulary - 1))["bias"] = bias
+        if settings.repetition_penalty != 1:
+            for token in set(prompt):
+                self._entry(token)["divisor"] = settings.repetition_penalty
+
+    def draw(self) -> Draw:
+        settings = self._settings
+        temperature = settings.temperature if settings.temperature >= _LEAST_TEMPERATURE else 0.0
+        adjustments = self._adjustments[: len(self._places)]
+        return Draw(temperature, max(settings.top_k, 0), settings.top_p, settings.min_p, self._seed, adjustments)
+
+    def accept(self, token: int) -> None:
+        if self._penalizing:
+            entry, settings = self._entry(token), self._settings
+            entry["divisor"] = settings.repetition_penalty
+            entry["bias"] -= settings.frequency_penalty + (0 if token in self._replied else settings.presence_penalty)
+            self._replied.add(token)
+
+    def _entry(self, token: int) -> np.void:
+        if token not in self._places:
+            self._adjustments[len(self._places)] = token, 1, 0
+            self._places[token] = len(self._places)
+        entry: np.void = self._adjustments[self._places[token]]
+        return entry

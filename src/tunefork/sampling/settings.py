@@ -1,0 +1,36 @@
+"""A request's sampling settings, checked."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tunefork.errors import RequestError, check_integer, check_number
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Biases and penalties apply first, then temperature, top-k, top-p and min-p."""
+
+    temperature: float = 0.7  # 0 takes the likeliest token
+    top_k: int = 0  # 0 and -1 are off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # scales down tokens that are in the prompt or the reply
+    presence_penalty: float = 0.0  # subtracted from tokens that are in the reply
+    frequency_penalty: float = 0.0  # likewise, for each time they are
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None  # None draws a new one
+
+    def __post_init__(self) -> None:
+        check_number("temperature", self.temperature, 0, 100)
+        check_integer("top_k", self.top_k, -1, 2**31 - 1)
+        check_number("top_p", self.top_p, 0, 1)
+        check_number("min_p", self.min_p, 0, 1)
+        check_number("repetition_penalty", self.repetition_penalty, 0.01, 100)
+        check_number("presence_penalty", self.presence_penalty, -100, 100)
+        check_number("frequency_penalty", self.frequency_penalty, -100, 100)
+        if self.seed is not None:
+            check_integer("seed", self.seed, -(2**63), 2**64 - 1)
+        if not isinstance(self.logit_bias, Mapping):
+            raise RequestError("logit_bias must map token ids to numbers")
+        for bias in self.logit_bias.values():
+            check_number("a logit bias", bias, -100, 100)

@@ -1,0 +1,1 @@
+"""Finding the fastest knobs for each kernel on this chip, and keeping them."""

@@ -1,0 +1,123 @@
+"""The search itself, which runs in a child process: a crash there loses one candidate and nothing else.
+
+It reads a pickled `Job` on stdin, and reports in JSON lines on stdout.
+"""
+
+import json
+import math
+import pickle
+import statistics
+import sys
+import time
+from collections.abc import Callable, Collection
+from dataclasses import asdict, dataclass
+from functools import partial
+
+from tunefork.devices.cpu.team import Team
+from tunefork.kernels.cpu.kernel import Kernel
+from tunefork.lang.target import Target
+from tunefork.tuning.problems import Problem
+from tunefork.tuning.profile import Choice
+from tunefork.tuning.trial import Trial, measure_limits
+
+_LEAST_GAIN = 0.01
+_FEWEST_PAIRS, _MOST_PAIRS = 4, 24
+_STANDARD_ERRORS = 2.5
+
+
+@dataclass(frozen=True)
+class Job:
+    problems: list[Problem]
+    target: Target
+    threads: int
+    seconds: float
+    crashed: frozenset[str]  # kernels that must not be tried again
+
+
+def is_faster(time_challenger: Callable[[], float], time_holder: Callable[[], float], deadline: float) -> bool:
+    """Time the two in turns, until the gain is clearly more than the noise, or clearly is not."""
+    gains: list[float] = []
+    while len(gains) < _MOST_PAIRS and (len(gains) < _FEWEST_PAIRS or time.monotonic() < deadline):
+        if len(gains) % 2:  # neither always goes first
+            gains.append(math.log(time_holder() / time_challenger()))
+        else:
+            gains.append(-math.log(time_challenger() / time_holder()))
+        if max(gains) < -0.05 and len(gains) >= 2:
+            return False
+        if len(gains) >= _FEWEST_PAIRS:
+            gain = statistics.median(gains)
+            spread = max(1.5 * statistics.median(abs(x - gain) for x in gains), _LEAST_GAIN)  # robust to outliers
+            noise = _STANDARD_ERRORS * spread / math.sqrt(len(gains))
+            if gain > max(noise, _LEAST_GAIN):
+                return True
+            if gain + noise < 2 * _LEAST_GAIN:
+                return False
+    return False
+
+
+def search(
+    default: Kernel, trial: Trial, deadline: float, crashed: Collection[str], announce: Callable[[Kernel], None]
+) -> tuple[Kernel, int]:
+    """Climb from the default to better neighbours. Returns the best kernel, and how many were tried."""
+    best, tried = default, {default}
+    while time.monotonic() < deadline:
+        candidate = next((n for n in _neighbours(best) if n not in tried and repr(n) not in crashed), None)
+        if candidate is None:
+            break
+        tried.add(candidate)
+        announce(candidate)
+        challenger, holder = partial(trial.seconds, candidate), partial(trial.seconds, best)
+        if trial.is_right(candidate) and is_faster(challenger, holder, deadline):
+            best = candidate
+    return best, len(tried)
+
+
+def _neighbours(kernel: Kernel) -> list[Kernel]:
+    """Kernels with one knob changed, nearest first; then those with another register tile, its first two knobs."""
+    space, knobs = kernel.space, kernel.knobs
+    moves = [
+        (abs(index - values.index(knobs[name])), {name: value})
+        for name, values in space.items()
+        for index, value in enumerate(values)
+    ]
+    first, second, *_ = space
+    tiles = [{first: a, second: b} for a in space[first] for b in space[second]]
+    changes = [change for _, change in sorted(moves, key=lambda move: move[0])] + tiles
+    return [variant for change in changes if (variant := kernel.tuned(change))]
+
+
+def main() -> None:
+    def report(**message: object) -> None:
+        print(json.dumps(message), flush=True)
+
+    job: Job = pickle.load(sys.stdin.buffer)
+    end = time.monotonic() + job.seconds
+    with Team(job.threads, job.target, keep_code=False) as team:
+        limits = measure_limits(team)
+        report(limits=limits)
+        for index, problem in enumerate(job.problems):
+            if (now := time.monotonic()) > end:
+                return
+            # Time follows the root of importance: most of a kernel's gain comes from its first few candidates.
+            share = problem.importance**0.5 / sum(later.importance**0.5 for later in job.problems[index:])
+            report(trying=repr(problem.kernel))
+            trial = Trial(problem, team)
+            if not trial.is_right(problem.kernel):
+                report(wrong=problem.title)
+                return
+            best, tried = search(
+                problem.kernel,
+                trial,
+                now + share * (end - now),
+                job.crashed,
+                lambda kernel: report(trying=repr(kernel)),
+            )
+            samples = [[trial.seconds(kernel) for kernel in dict.fromkeys((problem.kernel, best))] for _ in range(5)]
+            seconds = [statistics.median(column) for column in zip(*samples)]
+            rate = limits["integer_rate" if problem.integer else "float_rate"]
+            limit = max(problem.bytes_read / limits["bandwidth"], problem.multiplies / rate)
+            team.code.keep(best)
+            report(
+                key=best.key, choice=asdict(Choice(problem.title, best.knobs, tried, seconds[0], seconds[-1], limit))
+            )
+            del trial  # before the next one takes as much memory

@@ -1,0 +1,137 @@
+"""Checks and times variants of one kernel, with the whole team, on more bytes than the caches hold."""
+
+import time
+from dataclasses import replace
+
+import numpy as np
+
+from tunefork.devices.cpu.executor import Executor
+from tunefork.devices.cpu.packing import PackedWeights, pack_in_memory, packed_bytes
+from tunefork.devices.cpu.team import Program, Record, Team
+from tunefork.hardware import cpu
+from tunefork.kernels.cpu import limits
+from tunefork.kernels.cpu.kernel import Kernel
+from tunefork.ops.batch import Segment
+from tunefork.ops.nodes import Attention, Input, MatMul, Op, Weight
+from tunefork.ops.plan import Plan
+from tunefork.ops.reference import Reference
+from tunefork.platform import memory
+from tunefork.quant.kv import PAGE, Floats
+from tunefork.quant.types import dequantize
+from tunefork.tuning.problems import DEPTH, Problem
+from tunefork.tuning.synthetic import random_rows
+
+_DISTINCT_ROWS = 224  # a matrix repeats these, so that its reference is cheap at any size
+_MOST_COPIES = 512
+_MOST_MULTIPLIES = 2**33  # in all copies. What reaches it is bound by arithmetic, and need not be cold.
+_SAMPLE_SECONDS = 0.004
+_TOLERANCE = 0.01  # of the error's norm to the result's; a rare code that rounds the other way stays far below it
+
+
+def cold_bytes() -> int:
+    return min(4 * cpu.last_level_cache_bytes(), 2**29, memory.available() // 4)
+
+
+class Trial:
+    """A plan of many copies of the problem's op, each with its own weights or cache."""
+
+    def __init__(self, problem: Problem, team: Team) -> None:
+        self._team, self._rng = team, np.random.default_rng(0)
+        copies = 1 + min(_MOST_COPIES, cold_bytes() // problem.bytes_read, _MOST_MULTIPLIES // problem.multiplies)
+        if isinstance(problem.op, MatMul):
+            ops, weights, reference = self._matmuls(problem, problem.op, copies)
+        else:
+            ops = [replace(problem.op, cache=replace(problem.op.cache, layer=layer)) for layer in range(copies)]
+            weights = PackedWeights(memory.allocate(0), {})
+            reference = Reference(Plan({"0": ops[0]}), lambda _: np.empty(0, np.float32), problem.codec)
+        plan = Plan({str(index): op for index, op in enumerate(ops)})
+        self._executor = Executor(plan, weights, problem.codec, team, {})
+        self._calls = [call for call in self._executor.calls if call.kernel.space]
+        self._expected = self._run_once(problem, plan, reference)
+        self._default = self._executor.output("0").copy()
+        self._programs: dict[Kernel, Program] = {}
+        self._next, self._batch = 0, 1
+        self._batch = int(np.clip(_SAMPLE_SECONDS / self.seconds(problem.kernel), 1, copies))
+
+    def _matmuls(self, problem: Problem, op: MatMul, copies: int) -> tuple[list[Op], PackedWeights, Reference]:
+        def weights(tag: object, rows: int) -> dict[str, Weight]:
+            names = ["weight", "gate"][: len(op.weights)]
+            return {name: Weight(f"{name} {tag}", op.weight.type, (rows, op.x.width)) for name in names}
+
+        small = weights("small", _DISTINCT_ROWS)
+        stored = {weight: random_rows(weight.type, _DISTINCT_ROWS, op.x.width, self._rng) for weight in small.values()}
+        tiles = pack_in_memory(list(stored), lambda weight, first, count: stored[weight][first:][:count], self._team)
+        size, offsets = packed_bytes(op.weight), dict[Weight, int]()
+        data = memory.allocate(copies * len(small) * size, huge=True)
+        for index, (name, weight) in enumerate(small.items()):
+            pattern = tiles.data[tiles.offsets[weight] :][: stored[weight].size]
+            data.reshape(copies, len(small), size)[:, index] = np.resize(pattern, size)
+            offsets |= {weights(n, op.width)[name]: (n * len(small) + index) * size for n in range(copies)}
+        ops: list[Op] = [replace(op, **weights(n, op.width)) for n in range(copies)]  # type: ignore[arg-type]
+        twin = replace(op, residual=op.residual and Input("residual", _DISTINCT_ROWS), **small)  # type: ignore[arg-type]
+        reference = Reference(Plan({"0": twin}), lambda weight: dequantize(stored[weight], weight.type), problem.codec)
+        return ops, PackedWeights(data, offsets), reference
+
+    def _run_once(self, problem: Problem, plan: Plan, reference: Reference) -> Floats:
+        """Fill the cache if there is one, run the step that will be timed, and return what it should give."""
+        start = DEPTH - problem.rows if isinstance(problem.op, Attention) else 0
+        pages, most = range(DEPTH // PAGE), self._executor.most_rows
+        self._executor.pages.reserve(len(pages))
+        segments = [Segment([0] * min(most, start - first), first, pages) for first in range(0, start, most)]
+        for segment in [*segments, Segment([0] * problem.rows, start, pages, problem.rows)]:
+            inputs = {}
+            for op in plan.ops:
+                if isinstance(op, Input):
+                    width = _DISTINCT_ROWS if op.name == "residual" else op.width
+                    inputs[op.name] = self._rng.uniform(-1, 1, (len(segment.tokens), width)).astype(np.float32)
+                    self._executor.feed(op.name, _repeated(inputs[op.name], op.width))
+            self._executor.run([segment])
+            expected = reference.run(segment, inputs)
+        return _repeated(expected["0"], problem.op.width)
+
+    def is_right(self, kernel: Kernel) -> bool:
+        """Whether the variant agrees with the NumPy reference, and gives the very bits of the default."""
+        first, rest = self._calls[0], [call for call in self._executor.calls if call.op is self._calls[0].op]
+        self._executor.memory[first.writes][: 2**24] = 0xFF  # so that the last result cannot pass for this one
+        records = [self._executor.record(call, kernel if call is first else call.kernel) for call in rest]
+        self._team.run(self._team.compile(records))
+        result = self._executor.output("0")
+        close = np.linalg.norm(result - self._expected) <= _TOLERANCE * np.linalg.norm(self._expected)
+        return bool(close) and np.array_equal(result, self._default)
+
+    def seconds(self, kernel: Kernel) -> float:
+        """One sample of the time of one call. Successive samples move on through the copies."""
+        if kernel not in self._programs:
+            self._programs[kernel] = self._team.compile(
+                [self._executor.record(call, kernel) for call in self._calls] * 2
+            )
+        first, self._next = self._next, (self._next + self._batch) % len(self._calls)
+        return _seconds(self._team, self._programs[kernel][first : first + self._batch]) / self._batch
+
+
+def measure_limits(team: Team) -> dict[str, float]:
+    """Bytes read a second, and multiply-adds a second on bytes and on floats."""
+
+    def rate(record: Record, amount: int) -> float:
+        program = team.compile([record])
+        return amount * record.factor / min(_seconds(team, program) for _ in range(8))
+
+    data = memory.allocate(2 * cold_bytes(), huge=True)
+    data[:] = 1
+    reads = [Record(limits.ReadKernel(n), [memory.address(data)], len(data) // limits.ITEM_BYTES) for n in (0, 2048)]
+    integer, real = limits.MultiplyKernel(integer=True), limits.MultiplyKernel(integer=False)
+    return {
+        "bandwidth": max(rate(record, limits.ITEM_BYTES) for record in reads),
+        "integer_rate": rate(Record(integer, [], 256 * team.threads), integer.multiplies),
+        "float_rate": rate(Record(real, [], 256 * team.threads), real.multiplies),
+    }
+
+
+def _seconds(team: Team, program: Program) -> float:
+    start = time.perf_counter()
+    team.run(program)
+    return time.perf_counter() - start
+
+
+def _repeated(rows: Floats, width: int) -> Floats:
+    return rows if rows.shape[1] == width else np.tile(rows, -(-width // rows.shape[1]))[:, :width]

@@ -1,0 +1,110 @@
+"""Decides what needs tuning and why, and stores the profile."""
+
+import hashlib
+import os
+import time
+from pathlib import Path
+
+from tunefork import home
+from tunefork.devices.cpu.code import generator_digest
+from tunefork.devices.cpu.team import Team
+from tunefork.errors import ModelError, RequestError, ResourceError, check_number
+from tunefork.hardware import cpu
+from tunefork.ops.plan import Plan
+from tunefork.progress import progress, say
+from tunefork.quant.kv import KvCodec
+from tunefork.tuning.problems import Problem, find_problems
+from tunefork.tuning.profile import Choice, Profile, read_profile
+from tunefork.version import __version__
+from tunefork.weights.checkpoint import Checkpoint
+
+_DEFAULT_SECONDS = 50.0  # with the kernels that have no knobs still to compile, a first use stays under a minute
+
+
+def budget_seconds() -> float:
+    text = os.environ.get("TUNEFORK_TUNE_SECONDS") or str(_DEFAULT_SECONDS)
+    try:
+        check_number("TUNEFORK_TUNE_SECONDS", float(text), 0, 3600)
+    except ValueError:
+        raise RequestError(f"TUNEFORK_TUNE_SECONDS must be a number from 0 to 3600, not {text!r:.40}") from None
+    return float(text)
+
+
+def tuned_profile(checkpoint: Checkpoint, plan: Plan, codec: KvCodec, team: Team, *, again: bool = False) -> Profile:
+    """The model's profile. Only kernels that no profile for this engine and hardware has are tuned."""
+    engine = f"{__version__}+{generator_digest()}"
+    features = hashlib.sha256(repr(team.target).encode()).hexdigest()[:16]
+    hardware: dict[str, str | int] = {"cpu": cpu.name(), "cores": cpu.physical_cores(), "features": features}
+    problems, folder = find_problems(plan, codec), home.folder("profiles")
+    path = folder / f"{checkpoint.identity[:24]}.json"
+
+    def reason_to_tune(stored: Profile | None) -> str | None:
+        if stored is None:
+            return "the stored profile was damaged" if path.exists() else "first use"
+        if stored.engine != engine:
+            return f"the engine changed from {stored.engine}"
+        if stored.hardware != hardware:
+            return "the hardware changed"
+        if any(problem.kernel.key not in stored.choices for problem in problems):
+            return "these options need other kernels"
+        return "asked to tune again" if again else None
+
+    def fitting(profile: Profile | None) -> bool:
+        return profile is not None and (profile.engine, profile.hardware) == (engine, hardware)
+
+    if (stored := read_profile(path)) and not reason_to_tune(stored):
+        return stored
+    if not (seconds := budget_seconds()):
+        return Profile(engine, hardware, "", "tuning is off", 0.0, team.threads, {}, {})
+    with home.locked(folder / "tuning"):  # one at a time, or each would spoil the other's timings
+        stored = read_profile(path)
+        if not (reason := reason_to_tune(stored)):
+            assert stored
+            return stored
+        model_hash = stored.model_sha256 if stored else _hash_files(checkpoint.paths)
+        start, keys = time.monotonic(), {problem.kernel.key for problem in problems}
+        limits, choices = (stored.limits, dict(stored.choices)) if stored and fitting(stored) else ({}, {})
+        for other in filter(None, map(read_profile, sorted(folder.glob("*.json")))):
+            if fitting(other):
+                limits = limits or other.limits
+                choices = {
+                    key: choice for key, choice in other.choices.items() if key in keys and choice.candidates
+                } | choices
+        if missing := [problem for problem in problems if again or problem.kernel.key not in choices]:
+            limits, found = _search(missing, team, seconds, reason)
+            choices |= found
+        profile = Profile(engine, hardware, model_hash, reason, time.monotonic() - start, team.threads, limits, choices)
+        try:
+            profile.write(path)
+        except ResourceError as error:
+            say(f"The tuned profile could not be kept: {error}")
+        return profile
+
+
+def _search(
+    problems: list[Problem], team: Team, seconds: float, reason: str
+) -> tuple[dict[str, float], dict[str, Choice]]:
+    from tunefork.tuning.supervisor import supervise
+
+    with progress(
+        f"Tuning {len(problems)} kernels for this CPU, at most {seconds:.0f} s ({reason})", len(problems)
+    ) as advance:
+        limits, found = supervise(problems, team.target, team.threads, seconds, lambda: advance(1))
+    if len(found) < len(problems):
+        say(f"{len(problems) - len(found)} kernels keep their defaults; `tunefork tune --again` searches anew.")
+    return limits, {p.kernel.key: Choice(p.title, p.kernel.knobs) for p in problems} | found
+
+
+def _hash_files(paths: tuple[Path, ...]) -> str:
+    """The SHA-256 of the shards, one after the other."""
+    digest = hashlib.sha256()
+    try:
+        with progress("Hashing the model", sum(path.stat().st_size for path in paths)) as advance:
+            for path in paths:
+                with path.open("rb") as file:
+                    while chunk := file.read(2**22):
+                        digest.update(chunk)
+                        advance(len(chunk))
+    except OSError as error:
+        raise ModelError(f"cannot read {error.filename}: {error.strerror}") from None
+    return digest.hexdigest()
