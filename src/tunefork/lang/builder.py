@@ -46,6 +46,21 @@ class Variable:
         self._builder.store(node, self._cell)
 
 
+class Cell:
+    """A variable that stays at an address, for when registers are short. LLVM's own spills cost twice as much."""
+
+    def __init__(self, address: Pointer) -> None:
+        self._address = address
+
+    @property
+    def value(self) -> Value:
+        return self._address.load(FLOATS)
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        self._address.store(new)
+
+
 class Builder:
     """Kernels call it `k`. Python loops unroll; `with k.loop(...)` runs at run time."""
 
@@ -116,8 +131,10 @@ class Builder:
         with self._builder.if_then(condition.node):
             yield
 
-    def prefetch(self, start: Pointer, length: int) -> None:
-        """Ask for these bytes to be brought near. Any address is safe."""
+    def prefetch(self, start: Pointer | None, length: int) -> None:
+        """Ask for these bytes, if any, to be brought near. Any address is safe."""
+        if start is None:
+            return
         read, keep, data = (self.constant(I32, flag) for flag in (0, 3, 1))
         for offset in range(0, length, LINE):
             intrinsic(self._builder, "llvm.prefetch.p0", ir.VoidType(), start + offset, read, keep, data)

@@ -60,27 +60,35 @@ class Portable:
         a, b, c, d = (part.to(vector(I8)) for part in parts)
         return a.shuffle(range(2 * LANES), b).shuffle(range(4 * LANES), c.shuffle(range(2 * LANES), d))
 
-    def dot(self, unsigned: Value, signed: Value, partial: Value | None = None) -> Value:
-        """Add the products of four bytes to each lane of a partial sum, which only `total` can read.
+    def repeat(self, quad: Pointer) -> Value:
+        """The four bytes at an address, in every lane."""
+        return quad.broadcast().view(INTS)
+
+    def multiply(self, unsigned: Value, signed: Value) -> Value:
+        """Four byte products in each lane, as a narrow sum that only `extend` and `total` can read.
 
         Narrow sums are what makes this fast, so the caller must keep a promise. In each lane, take the first two
         products as one half and the last two as the other. Each half must fit in 16 signed bits, and so must its
-        sum over the whole chain of calls. On the way, that sum may wrap.
+        sum over a whole chain of `extend`s. On the way, that sum may wrap.
         """
         a, b = unsigned.view(SHORTS), signed.view(SHORTS)
-        return self._extend(partial, (a & 0xFF) * (b << 8).shift_signed(8) + (a >> 8) * b.shift_signed(8))
+        return ((a & 0xFF) * (b << 8).shift_signed(8) + (a >> 8) * b.shift_signed(8)).view(INTS)
 
-    def signed_dot(self, left: Value, right: Value, partial: Value | None = None) -> Value:
-        """`dot` for two signed operands. `right` never holds -128."""
+    def multiply_signed(self, left: Value, right: Value) -> Value:
+        """`multiply` for two signed operands. `right` never holds -128."""
         a, b = left.view(SHORTS), right.view(SHORTS)
         even = (a << 8).shift_signed(8) * (b << 8).shift_signed(8)
-        return self._extend(partial, even + a.shift_signed(8) * b.shift_signed(8))
+        return (even + a.shift_signed(8) * b.shift_signed(8)).view(INTS)
 
-    def total(self, partial: Value) -> Value:
-        return (partial << 16).shift_signed(16) + partial.shift_signed(16)
+    def extend(self, narrow: Value, more: Value) -> Value:
+        return self.pin(narrow.view(SHORTS) + more.view(SHORTS)).view(INTS)
 
-    def _extend(self, partial: Value | None, halves: Value) -> Value:
-        return (halves if partial is None else partial.view(SHORTS) + halves).view(INTS)
+    def total(self, narrow: Value) -> Value:
+        return (narrow << 16).shift_signed(16) + narrow.shift_signed(16)
+
+    def pin(self, x: Value) -> Value:
+        """The same value, computed in the order written. LLVM would otherwise reorder sums into register spills."""
+        return x
 
     def pause(self) -> None:
         """Tell the core that this thread is only waiting."""
@@ -132,19 +140,21 @@ class Avx2(X64):
         packed = intrinsic(self._builder, "llvm.x86.avx2.packsswb", BYTES, low, high)
         return packed.view(INTS).shuffle([0, 4, 1, 5, 2, 6, 3, 7]).view(BYTES)  # packs work within 128-bit halves
 
-    def dot(self, unsigned: Value, signed: Value, partial: Value | None = None) -> Value:
+    def repeat(self, quad: Pointer) -> Value:
+        """Kept as a float broadcast, which on AMD's cores is only a load. The integer one also takes a vector unit."""
+        return self.pin(quad.broadcast()).view(INTS)
+
+    def multiply(self, unsigned: Value, signed: Value) -> Value:
         halves = intrinsic(self._builder, "llvm.x86.avx2.pmadd.ub.sw", SHORTS, unsigned.view(BYTES), signed.view(BYTES))
-        return self._pin(self._extend(partial, halves))
+        return self.pin(halves).view(INTS)
 
-    def signed_dot(self, left: Value, right: Value, partial: Value | None = None) -> Value:
+    def multiply_signed(self, left: Value, right: Value) -> Value:
         left, right = left.view(BYTES), right.view(BYTES)
-        signed = intrinsic(self._builder, "llvm.x86.avx2.psign.b", BYTES, right, left)
-        return self.dot(left.max(-left), signed, partial)
+        return self.multiply(left.max(-left), intrinsic(self._builder, "llvm.x86.avx2.psign.b", BYTES, right, left))
 
-    def total(self, partial: Value) -> Value:
-        halves = partial.view(SHORTS)
+    def total(self, narrow: Value) -> Value:
+        halves = narrow.view(SHORTS)
         return intrinsic(self._builder, "llvm.x86.avx2.pmadd.wd", INTS, halves, halves.like(1))
 
-    def _pin(self, x: Value) -> Value:
-        """An empty `asm` keeps sums in the order written. LLVM would reorder them into register spills."""
+    def pin(self, x: Value) -> Value:
         return Value(self._builder, self._builder.asm(ir.FunctionType(x.type, [x.type]), "", "=x,0", [x.node], True))

@@ -1,31 +1,58 @@
 """Exact dot products of bytes, which stay in narrow sums for as long as their bounds allow."""
 
+from collections import deque
+from collections.abc import Hashable
+
 from tunefork.lang.builder import Builder
 from tunefork.lang.values import Value
 
-_LARGEST_PARTIAL = 2**15 - 1
+_LAG = 3
 
 
-class DotSum:
-    """Sums four byte products a lane for each `add`. No product's magnitude may exceed `bound`."""
+def chain_length(bound: int) -> int:
+    """How many steps a narrow sum can take when no product's magnitude exceeds `bound`."""
+    return (2**15 - 1) // (2 * bound)
 
-    def __init__(self, k: Builder, bound: int, *, signed: bool = False) -> None:
-        self._chip = k.chip
-        self._dot = k.chip.signed_dot if signed else k.chip.dot
-        self._capacity, self._count = _LARGEST_PARTIAL // (2 * bound), 0
-        self._partial: Value | None = None
-        self._total: Value | None = None
 
-    def add(self, left: Value, right: Value) -> None:
-        """`right` is signed; `left` is unsigned unless the sum was made with `signed`."""
-        self._partial = self._dot(left, right, self._partial)
-        self._count += 1
-        if self._count % self._capacity == 0:
-            self.total()
+class Dots:
+    """A register tile of sums, each under a key. Every `add` gives each lane of one sum four more byte products.
 
-    def total(self) -> Value:
-        if self._partial is not None:
-            wide, self._partial = self._chip.total(self._partial), None
-            self._total = wide if self._total is None else self._total + wide
-        assert self._total is not None
-        return self._total
+    A sum is widened after every `chain` steps; see `Portable.multiply` for what the caller promises by that number.
+    Each addition is emitted a few multiplications late, which keeps the multipliers' ports free for them.
+    """
+
+    def __init__(self, k: Builder, chain: int, *, signed: bool = False) -> None:
+        self._chip, self._chain = k.chip, chain
+        self._multiply = k.chip.multiply_signed if signed else k.chip.multiply
+        self._pending: deque[tuple[Hashable, Value]] = deque()
+        self._steps: dict[Hashable, int] = {}
+        self._narrow: dict[Hashable, Value] = {}
+        self._wide: dict[Hashable, Value] = {}
+
+    def start(self, key: Hashable, partial: Value) -> None:
+        """Begin the sum's next chain from a narrow sum, instead of from zero."""
+        self._settle(0)
+        self._narrow[key] = partial
+
+    def add(self, key: Hashable, left: Value, right: Value) -> None:
+        """`right` is signed; `left` is unsigned unless the tile was made with `signed`."""
+        self._pending.append((key, self._multiply(left, right)))
+        self._settle(_LAG)
+
+    def total(self, key: Hashable) -> Value:
+        self._settle(0)
+        self._widen(key)
+        return self._wide[key]
+
+    def _settle(self, lag: int) -> None:
+        while len(self._pending) > lag:
+            key, products = self._pending.popleft()
+            self._narrow[key] = self._chip.extend(self._narrow[key], products) if key in self._narrow else products
+            self._steps[key] = self._steps.get(key, 0) + 1
+            if self._steps[key] % self._chain == 0:
+                self._widen(key)
+
+    def _widen(self, key: Hashable) -> None:
+        if key in self._narrow:
+            wide = self._chip.total(self._narrow.pop(key))
+            self._wide[key] = self._chip.pin(self._wide[key] + wide) if key in self._wide else wide

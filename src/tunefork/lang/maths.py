@@ -34,6 +34,15 @@ def largest(*vectors: Value) -> Value:
     return across(vectors, Value.max)
 
 
+def largest_of_each(vectors: Sequence[Value]) -> Value:
+    """Lane n is the largest lane of vector n. It takes a third of the steps of eight separate reductions."""
+    for distance in (1, 2, 4):
+        kept = [lane + LANES * bool(lane & distance) for lane in range(LANES)]
+        crossed = [lane ^ distance for lane in kept]
+        vectors = [a.shuffle(kept, b).max(a.shuffle(crossed, b)) for a, b in zip(vectors[::2], vectors[1::2])]
+    return vectors[0]
+
+
 def sqrt(x: Value) -> Value:
     return intrinsic(x.builder, "llvm.sqrt.v8f32", FLOATS, x)
 

@@ -193,9 +193,9 @@ class Pointer:
     def store(self, value: Value, offset: Index = 0) -> None:
         self.builder.store(value.node, (self + offset).node, align=1)
 
-    def broadcast(self, kind: Type, offset: Index = 0) -> Value:
-        """A vector of `kind` that repeats the four bytes here."""
-        return self.load(F32, offset).splat().view(kind)
+    def broadcast(self, offset: Index = 0) -> Value:
+        """The float here, in every lane."""
+        return self.load(F32, offset).splat()
 
     def load_atomic(self) -> Value:
         return Value(self.builder, self.builder.load_atomic(self.node, "acquire", 8, typ=I64))

@@ -28,7 +28,7 @@ Choices = Mapping[str, Knobs]  # by kernel key
 # The shapes of the steps that generate text.
 GENERATING_SHAPES = tuple(Shape(row_class, 1, row_class > 2) for row_class in ROW_CLASSES)
 
-_QUANTIZED_BLOCK = np.dtype([("scale", np.float32), ("sums", np.float32, 3), ("codes", np.int8, 32)])
+_QUANTIZED_BLOCK = np.dtype([("scale", np.float32), ("sums", np.uint8, rows.CODES - 4), ("codes", np.int8, 32)])
 
 
 class Executor:

@@ -1,13 +1,12 @@
 """The middle of `Attention`: prepared queries against the cache, span by span."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
 from tunefork.kernels.cpu.heads import EMPTY_PEAK, Heads
 from tunefork.kernels.cpu.kernel import Kernel, round_up
-from tunefork.kernels.cpu.kv_tiles import TILE_FLOATS, TILE_VECTORS
+from tunefork.kernels.cpu.kv_tiles import SPAN_TILES, TILE_FLOATS, TILE_VECTORS, Span
 from tunefork.kernels.cpu.rows import load_vectors, store_vectors
 from tunefork.kernels.cpu.tables import ROW, UNIT
 from tunefork.lang import maths
@@ -15,14 +14,7 @@ from tunefork.lang.builder import Builder
 from tunefork.lang.values import FLOATS, I64, LANES, LINE, Index, Pointer, Value
 from tunefork.quant.kv import SPAN, TILE
 
-_SPAN_TILES = SPAN // TILE
 _SPAN_FLOATS = 4 * SPAN + LINE  # bytes of one float a position; the spare line keeps rows in different cache sets
-
-
-@dataclass(frozen=True)
-class Span:
-    tile: Callable[[Index], Pointer]  # by index from the span's start; beyond the unit's last tile, that tile
-    scales: Pointer  # the codec's value scales, zero in unused slots
 
 
 @dataclass(frozen=True)
@@ -54,7 +46,7 @@ class AttentionKernel(Kernel):
 
     @property
     def scratch_bytes(self) -> int:
-        return _SPAN_FLOATS + self.queries * self._query_scratch
+        return 2 * _SPAN_FLOATS + self.queries * self._query_scratch
 
     @property
     def _query_scratch(self) -> int:
@@ -74,8 +66,12 @@ class AttentionKernel(Kernel):
         with k.loop(count) as query:
             heads.clear(k, state(query))
         with k.loop(UNIT.get(units, unit, "end_span"), start=UNIT.get(units, unit, "first_span")) as index:
-            first_tile, last_tile = index * _SPAN_TILES, (end - 1) // TILE
-            span = Span(lambda tile: heads.tile(pages, offset, head, (first_tile + tile).min(last_tile)), k.scratch)
+            first_tile, last_tile = index * SPAN_TILES, (end - 1) // TILE
+            span = Span(
+                lambda tile: heads.tile(pages, offset, head, (first_tile + tile).min(last_tile)),
+                k.scratch,
+                k.scratch + _SPAN_FLOATS,
+            )
             with k.loop(count, step=self.queries) as first:
                 # A register tile that runs past the unit's last query computes on spare rows, and drops them.
                 members = [(first + n).min(count - 1) for n in range(self.queries)]
@@ -87,7 +83,7 @@ class AttentionKernel(Kernel):
                         heads.fold(k, state(first + n), self._scores(k, n) + _SPAN_FLOATS)
 
     def _scores(self, k: Builder, query: Index) -> Pointer:
-        return k.scratch + _SPAN_FLOATS + query * self._query_scratch
+        return k.scratch + 2 * _SPAN_FLOATS + query * self._query_scratch
 
     def _attend(self, k: Builder, span: Span, prepared: Pointer, visible: list[Value]) -> None:
         """Leave each query's state for the span in scratch. `visible` counts its positions there, and ascends."""
@@ -97,9 +93,9 @@ class AttentionKernel(Kernel):
         scores = [self._scores(k, n) for n in range(self.queries)]
 
         with k.loop(tiles) as tile:
-            if self.ahead:
-                k.prefetch(span.tile(tile + self.ahead), codec.key_bytes + LINE)
-            codec.score(k, span.tile(tile), queries, [row + tile * TILE_FLOATS for row in scores], self.width)
+            ahead = span.tile(tile + self.ahead) if self.ahead else None
+            k.prefetch(ahead and ahead + codec.key_bytes, LINE)
+            codec.score(k, span.tile(tile), queries, [row + tile * TILE_FLOATS for row in scores], self.width, ahead)
             store_vectors(span.scales + tile * TILE_FLOATS, codec.value_scales(k, span.tile(tile)))
         self._mask(k, span.scales, used, tiles, 0.0)
         for row, count in zip(scores, visible):
@@ -109,11 +105,9 @@ class AttentionKernel(Kernel):
             self._weigh(k, span, tiles, prepared + n * codec.query_bytes, n)
 
         with k.loop(tiles) as tile:
-            if self.ahead:
-                next_keys = span.tile(_SPAN_TILES + (tile >> 2)) + (tile & 3) * (codec.key_bytes // 4)
-                k.prefetch(next_keys, codec.key_bytes // 4)
+            ahead = span.tile(SPAN_TILES + tile) if self.ahead else None  # the next span's first keys
             weights, sums = [row + tile * TILE_FLOATS for row in scores], [row + _SPAN_FLOATS + LINE for row in scores]
-            codec.mix(k, span.tile(tile), (used - tile * TILE).min(TILE), weights, sums)
+            codec.mix(k, span.tile(tile), (used - tile * TILE).min(TILE), weights, sums, ahead)
 
     def _mask(self, k: Builder, floats: Pointer, visible: Value, tiles: Value, filler: float) -> None:
         """Replace what lies beyond the visible positions, which may be any bits."""
@@ -121,26 +115,22 @@ class AttentionKernel(Kernel):
             floats.store(k.lanes_below(visible - slot).pick(floats.load(FLOATS, 4 * slot), filler), 4 * slot)
 
     def _weigh(self, k: Builder, span: Span, tiles: Value, query: Pointer, n: Value) -> None:
-        codec, scores, scale = self.heads.tiles, self._scores(k, n), query.broadcast(FLOATS)
+        codec, scores, scale = self.heads.tiles, self._scores(k, n), query.broadcast()
         highest = [k.variable(k.floats(EMPTY_PEAK)) for _ in range(TILE_VECTORS)]
         with k.loop(tiles) as tile:
             for best, score in zip(highest, load_vectors(scores + tile * TILE_FLOATS, TILE_VECTORS)):
                 best.value = best.value.max(score)
         peak = maths.largest(*(best.value for best in highest)) * scale
 
-        total, overshoot, shift = k.variable(k.floats()), k.variable(k.floats()), -peak
+        total, shift, rough = k.variable(k.floats()), -peak, self.heads.codec.integer  # seven bits need no more
         share = round_up((codec.tile_bytes - codec.key_bytes) // self.queries, LINE)
         with k.loop(tiles) as tile:
-            if self.ahead:
-                k.prefetch(span.tile(tile) + codec.key_bytes + n * share, share)
+            k.prefetch(span.tile(tile) + codec.key_bytes + n * share if self.ahead else None, share)
             cell = scores + tile * TILE_FLOATS
-            rough = self.heads.codec.integer  # weights that become seven bits need no more
             weights = [
                 maths.exp2(k, k.chip.fma(x, scale, shift), rough=rough) for x in load_vectors(cell, TILE_VECTORS)
             ]
+            store_vectors(cell, weights)
             total.value += (weights[0] + weights[1]) + (weights[2] + weights[3])
-            excess = codec.weigh(k, span.tile(tile), weights, span.scales + tile * TILE_FLOATS, cell)
-            if excess is not None:
-                overshoot.value += excess
-        start = [-maths.total(overshoot.value)] * (codec.dims // LANES)
-        store_vectors(scores + _SPAN_FLOATS, [peak, maths.total(total.value), *start])
+        sums = [codec.round_weights(k, span, tiles, scores)] * (codec.dims // LANES)
+        store_vectors(scores + _SPAN_FLOATS, [peak, maths.total(total.value), *sums])

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from tunefork.kernels.cpu.kv_tiles import TILE_VECTORS, Tiles
 from tunefork.kernels.cpu.rows import load_vectors, store_vectors
-from tunefork.lang.builder import Builder
-from tunefork.lang.values import F32, FLOATS, I16, LANES, VECTOR, Index, Pointer, Value, vector
+from tunefork.lang.builder import Builder, Variable
+from tunefork.lang.values import F32, I16, LANES, VECTOR, Pointer, Value, vector
 from tunefork.quant.kv import TILE
 
 _HALVES = 2 * LANES  # bytes in a vector of halves
@@ -28,34 +28,42 @@ class HalfTiles(Tiles):
         target.store(k.constant(F32, scale))
         store_vectors(target + VECTOR, query)
 
-    def score(self, k: Builder, tile: Pointer, queries: list[Pointer], scores: list[Pointer], width: int) -> None:
+    def score(
+        self,
+        k: Builder,
+        tile: Pointer,
+        queries: list[Pointer],
+        scores: list[Pointer],
+        width: int,
+        ahead: Pointer | None,
+    ) -> None:
         with k.loop(TILE_VECTORS, step=width) as part:
-            zeros = [[k.floats()] * width for _ in queries]
-            factors = [query + VECTOR for query in queries]
-            for target, row in zip(scores, _products(k, factors, tile + part * _HALVES, 2 * TILE, self.dims, zeros)):
-                store_vectors(target + part * VECTOR, row)
+            sums = [[k.variable(k.floats()) for _ in range(width)] for _ in queries]
+            with k.loop(self.dims) as dim:
+                k.prefetch(ahead and ahead + dim * (2 * TILE), 2 * TILE)
+                _add_products(
+                    k, [query + VECTOR + 4 * dim for query in queries], tile + dim * (2 * TILE) + part * _HALVES, sums
+                )
+            for target, row in zip(scores, sums):
+                store_vectors(target + part * VECTOR, [total.value for total in row])
 
-    def weigh(self, k: Builder, tile: Pointer, weights: list[Value], scales: Pointer, target: Pointer) -> None:
-        store_vectors(target, weights)
-
-    def mix(self, k: Builder, tile: Pointer, used: Value, weights: list[Pointer], sums: list[Pointer]) -> None:
+    def mix(
+        self, k: Builder, tile: Pointer, used: Value, weights: list[Pointer], sums: list[Pointer], ahead: Pointer | None
+    ) -> None:
         with k.loop(self.dims, step=2 * LANES) as dim:
-            before = [load_vectors(row + 4 * dim, 2) for row in sums]
-            after = _products(k, weights, tile + self.key_bytes + 2 * dim, 2 * self.dims, used, before)
-            for target, row in zip(sums, after):
-                store_vectors(target + 4 * dim, row)
+            totals = [[k.variable(x) for x in load_vectors(row + 4 * dim, 2)] for row in sums]
+            with k.loop(used) as slot:
+                k.prefetch(ahead and ahead + dim * (2 * TILE) + slot * (2 * _HALVES), 2 * _HALVES)
+                halves = tile + self.key_bytes + slot * (2 * self.dims) + 2 * dim
+                _add_products(k, [row + 4 * slot for row in weights], halves, totals)
+            for target, row in zip(sums, totals):
+                store_vectors(target + 4 * dim, [total.value for total in row])
 
 
-def _products(
-    k: Builder, factors: list[Pointer], halves: Pointer, stride: int, count: Index, initial: list[list[Value]]
-) -> list[list[Value]]:
-    """For each row of `factors`: its initial vectors, plus factor n times the halves at n * stride, in order of n."""
-    sums = [[k.variable(value) for value in row] for row in initial]
-    with k.loop(count) as n:
-        start = halves + n * stride
-        vectors = [k.chip.from_half(start.load(vector(I16), index * _HALVES)) for index in range(len(initial[0]))]
-        for row, row_sums in zip(factors, sums):
-            factor = row.broadcast(FLOATS, 4 * n)
-            for value, total in zip(vectors, row_sums):
-                total.value = k.chip.fma(value, factor, total.value)
-    return [[total.value for total in row] for row in sums]
+def _add_products(k: Builder, factors: list[Pointer], halves: Pointer, sums: list[list[Variable]]) -> None:
+    """To each row of sums, add its factor times the vectors of halves."""
+    vectors = [k.chip.from_half(halves.load(vector(I16), index * _HALVES)) for index in range(len(sums[0]))]
+    for factor, row in zip(factors, sums):
+        x = factor.broadcast()
+        for value, total in zip(vectors, row):
+            total.value = k.chip.fma(value, x, total.value)

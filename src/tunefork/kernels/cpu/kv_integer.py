@@ -12,12 +12,12 @@ A tile holds, in order:
 from dataclasses import dataclass
 from functools import reduce
 
-from tunefork.kernels.cpu.kv_tiles import TILE_VECTORS, Tiles
-from tunefork.kernels.cpu.rows import load_vectors
+from tunefork.kernels.cpu.kv_tiles import SPAN_TILES, TILE_FLOATS, TILE_VECTORS, Span, Tiles
+from tunefork.kernels.cpu.rows import load_vectors, store_vectors
 from tunefork.lang import maths
 from tunefork.lang.builder import Builder
-from tunefork.lang.dots import DotSum
-from tunefork.lang.values import BYTES, FLOATS, I8, I16, INTS, LANES, VECTOR, Pointer, Value, vector
+from tunefork.lang.dots import Dots, chain_length
+from tunefork.lang.values import BYTES, FLOATS, I8, I16, INTS, LANES, LINE, VECTOR, Pointer, Value, vector
 from tunefork.quant import kv
 from tunefork.quant.activations import TINY
 from tunefork.quant.kv import RUN, TILE
@@ -89,57 +89,83 @@ class IntegerTiles(Tiles):
         for index, x in enumerate(query):
             target.store(k.chip.round(x / step).to(vector(I8)), 4 + index * LANES)
         for run, first in enumerate(range(0, self.dims, RUN)):
-            partial = None
-            for dim in range(first, min(first + RUN, self.dims), 4):
-                partial = k.chip.dot(k.constant(BYTES, _KEY_BIAS), -target.broadcast(BYTES, 4 + dim), partial)
-            assert partial is not None
-            target.store(partial.lane(0), 4 + self.dims + 4 * run)
+            quads = [k.chip.repeat(target + (4 + dim)).view(BYTES) for dim in range(first, self.dims, 4)[: RUN // 4]]
+            bias = reduce(k.chip.extend, [k.chip.multiply(k.constant(BYTES, _KEY_BIAS), -quad) for quad in quads])
+            target.store(bias.lane(0), 4 + self.dims + 4 * run)
 
-    def score(self, k: Builder, tile: Pointer, queries: list[Pointer], scores: list[Pointer], width: int) -> None:
+    def score(
+        self,
+        k: Builder,
+        tile: Pointer,
+        queries: list[Pointer],
+        scores: list[Pointer],
+        width: int,
+        ahead: Pointer | None,
+    ) -> None:
         with k.loop(TILE_VECTORS, step=width) as part:
-            keys, sums = tile + _SCALES + part * VECTOR, [[k.constant(INTS, 0)] * width for _ in queries]
-            for run, first in enumerate(range(0, self.dims, RUN)):
-                partials = [[query.broadcast(INTS, 4 + self.dims + 4 * run)] * width for query in queries]
-                for dim in range(first, min(first + RUN, self.dims), 4):
-                    codes = [keys.load(BYTES, TILE * dim + index * VECTOR) for index in range(width)]
-                    for query, row in zip(queries, partials):
-                        x = query.broadcast(BYTES, 4 + dim)
-                        row[:] = [k.chip.dot(key, x, partial) for key, partial in zip(codes, row)]
-                sums = [[a + k.chip.total(b) for a, b in zip(*pair)] for pair in zip(sums, partials)]
+            dots = Dots(k, RUN // 4)  # `kv.Range` is the promise
+            for dim in range(0, self.dims, 4):
+                offset = part * VECTOR + (_SCALES + TILE * dim)
+                k.prefetch(ahead and ahead + offset, width * VECTOR)
+                keys = [(tile + offset).load(BYTES, index * VECTOR) for index in range(width)]
+                for row, query in enumerate(queries):
+                    if dim % RUN == 0:
+                        bias = k.chip.repeat(query + (4 + self.dims + dim // RUN * 4))
+                        for index in range(width):
+                            dots.start((row, index), bias)
+                    x = k.chip.repeat(query + (4 + dim))
+                    for index, key in enumerate(keys):
+                        dots.add((row, index), key, x)
+            k.prefetch(ahead, _SCALES)
             for index in range(width):
                 scale = k.chip.from_half(tile.load(vector(I16), (part + index) * (2 * LANES)))
-                for target, row in zip(scores, sums):
-                    target.store(row[index].to(FLOATS) * scale, (part + index) * VECTOR)
+                for row, target in enumerate(scores):
+                    target.store(dots.total((row, index)).to(FLOATS) * scale, (part + index) * VECTOR)
 
     def value_scales(self, k: Builder, tile: Pointer) -> list[Value]:
         return [k.chip.from_half(tile.load(vector(I16), self.key_bytes + 2 * slot)) for slot in range(0, TILE, LANES)]
 
-    def weigh(self, k: Builder, tile: Pointer, weights: list[Value], scales: Pointer, target: Pointer) -> Value:
-        weights = [weight * scale for weight, scale in zip(weights, load_vectors(scales, TILE_VECTORS))]
-        step = maths.largest(*weights).max(TINY) * (1 / kv.LARGEST_WEIGHT)
-        inverse = 1.0 / step
-        codes = k.chip.narrow([k.chip.round(weight * inverse) for weight in weights])
-        target.store(codes)
-        target.store(step.lane(0), TILE)
-        return k.chip.total(k.chip.dot(codes, tile.load(BYTES, self._zeros))).to(FLOATS) * step
+    def round_weights(self, k: Builder, span: Span, tiles: Value, weights: Pointer) -> Value:
+        """In short loops, whose iterations overlap. As one, its chain of latencies would take three times as long."""
+        peaks, steps, inverses = (span.spare + n * SPAN_TILES * VECTOR for n in range(3))
+        with k.loop(tiles) as tile:
+            cells = [load_vectors(start + tile * TILE_FLOATS, TILE_VECTORS) for start in (weights, span.scales)]
+            a, b, c, d = scaled = [weight * scale for weight, scale in zip(*cells)]
+            store_vectors(weights + tile * TILE_FLOATS, scaled)
+            peaks.store(a.max(b).max(c.max(d)), tile * VECTOR)
+        with k.loop(tiles, step=LANES) as tile:
+            step = maths.largest_of_each(load_vectors(peaks + tile * VECTOR, LANES)).max(TINY) * (1 / kv.LARGEST_WEIGHT)
+            steps.store(step, 4 * tile)
+            inverses.store(1.0 / step, 4 * tile)
+        excess = k.variable(k.floats())  # what `mix` adds too much, because it takes no zero points off
+        with k.loop(tiles) as tile:
+            cell, step, inverse = weights + tile * TILE_FLOATS, steps.broadcast(4 * tile), inverses.broadcast(4 * tile)
+            codes = k.chip.narrow([k.chip.round(weight * inverse) for weight in load_vectors(cell, TILE_VECTORS)])
+            store_vectors(cell, [codes, step])
+            zeros = k.chip.total(k.chip.multiply(codes, span.tile(tile).load(BYTES, self._zeros)))
+            excess.value = k.chip.fma(zeros.to(FLOATS), step, excess.value)
+        return -maths.total(excess.value)
 
-    def mix(self, k: Builder, tile: Pointer, used: Value, weights: list[Pointer], sums: list[Pointer]) -> None:
+    def mix(
+        self, k: Builder, tile: Pointer, used: Value, weights: list[Pointer], sums: list[Pointer], ahead: Pointer | None
+    ) -> None:
         """Unused slots need no care here: their weights are zero, and any byte is a number."""
-        bound = kv.LARGEST_WEIGHT * max(map(abs, self.codec.value_codes))
         with k.loop(self.dims // (2 * LANES)) as chunk:
-            values = tile + (self._zeros + TILE) + chunk * (TILE // 4 * self._quad_bytes)
-            dots = [(DotSum(k, bound), DotSum(k, bound)) for _ in weights]
+            dots = Dots(k, chain_length(kv.LARGEST_WEIGHT * max(map(abs, self.codec.value_codes))))
             for quad in range(TILE // 4):
-                codes = self._value_codes(values + quad * self._quad_bytes)
-                for row, pair in zip(weights, dots):
-                    weight = row.broadcast(BYTES, 4 * quad)
-                    for dot, code in zip(pair, codes):
-                        dot.add(weight, code)
-            for row, pair, total in zip(weights, dots, sums):
-                step = row.broadcast(FLOATS, TILE)
-                for index, dot in enumerate(pair):
-                    cell = total + (2 * chunk + index) * VECTOR
-                    cell.store(k.chip.fma(dot.total().to(FLOATS), step, cell.load(FLOATS)))
+                offset = chunk * (TILE // 4 * self._quad_bytes) + quad * self._quad_bytes
+                k.prefetch(ahead and ahead + offset, LINE * (quad * self._quad_bytes % LINE == 0))
+                codes = self._value_codes(tile + (self._zeros + TILE) + offset)
+                for row, cell in enumerate(weights):
+                    weight = k.chip.repeat(cell + 4 * quad)
+                    for index, code in enumerate(codes):
+                        dots.add((row, index), weight, code)
+            for row, (cell, total) in enumerate(zip(weights, sums)):
+                for index in range(2):
+                    target = total + (2 * chunk + index) * VECTOR
+                    target.store(
+                        k.chip.fma(dots.total((row, index)).to(FLOATS), cell.broadcast(TILE), target.load(FLOATS))
+                    )
 
     def _value_codes(self, quad: Pointer) -> tuple[Value, Value]:
         first = quad.load(INTS)

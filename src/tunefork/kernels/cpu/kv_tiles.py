@@ -1,20 +1,33 @@
 """What attention needs from a KV codec. Each codec lays a tile of 32 positions out for its own inner loops."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tunefork.lang.builder import Builder
-from tunefork.lang.values import LANES, Pointer, Value
+from tunefork.lang.values import LANES, Index, Pointer, Value
 from tunefork.quant import kv
 from tunefork.quant.kv import KvCodec
 
+SPAN_TILES = kv.SPAN // kv.TILE
 TILE_VECTORS = kv.TILE // LANES  # of one float a position
 TILE_FLOATS = 4 * kv.TILE  # bytes of them
 
 
 @dataclass(frozen=True)
+class Span:
+    tile: Callable[[Index], Pointer]  # by index from the span's start; beyond the last tile in use, that tile
+    scales: Pointer  # the codec's value scales, zero in unused slots
+    spare: Pointer  # room for one float a position, for the codec's own use
+
+
+@dataclass(frozen=True)
 class Tiles(ABC):
-    """Heads come and go as lists of vectors, padded to `dims`. A prepared query starts with its float scale."""
+    """Heads come and go as lists of vectors, padded to `dims`. A prepared query starts with its float scale.
+
+    Given `ahead`, a method prefetches as many bytes from there as it reads, and at the same pace. In one burst, they
+    would fill the core's queue of misses and stall its arithmetic.
+    """
 
     codec: KvCodec
     head_dim: int
@@ -44,20 +57,30 @@ class Tiles(ABC):
     def prepare_query(self, k: Builder, target: Pointer, query: list[Value], scale: float) -> None: ...
 
     @abstractmethod
-    def score(self, k: Builder, tile: Pointer, queries: list[Pointer], scores: list[Pointer], width: int) -> None:
+    def score(
+        self,
+        k: Builder,
+        tile: Pointer,
+        queries: list[Pointer],
+        scores: list[Pointer],
+        width: int,
+        ahead: Pointer | None,
+    ) -> None:
         """Store each query's unscaled scores against the tile, working on `width` vectors of positions at a time."""
 
     def value_scales(self, k: Builder, tile: Pointer) -> list[Value]:
-        """Per position, what `weigh` needs to know of its value. Unused slots give garbage."""
+        """Per position, what `round_weights` needs to know of its value. Unused slots give garbage."""
         return []
 
-    @abstractmethod
-    def weigh(self, k: Builder, tile: Pointer, weights: list[Value], scales: Pointer, target: Pointer) -> Value | None:
-        """Store a row's softmax weights for `mix`. If `mix` overshoots, return lanes whose sum says by how much."""
+    def round_weights(self, k: Builder, span: Span, tiles: Value, weights: Pointer) -> Value:
+        """Put a query's softmax weights into the form that `mix` reads, in place. Returns what its sums start from."""
+        return k.floats()
 
     @abstractmethod
-    def mix(self, k: Builder, tile: Pointer, used: Value, weights: list[Pointer], sums: list[Pointer]) -> None:
-        """Add the tile's first `used` values, by each row's weights, to that row's sums."""
+    def mix(
+        self, k: Builder, tile: Pointer, used: Value, weights: list[Pointer], sums: list[Pointer], ahead: Pointer | None
+    ) -> None:
+        """Add the tile's first `used` values, by each query's weights, to that query's sums."""
 
     def restore(self, k: Builder, head: list[Value]) -> list[Value]:
         """Undo what `write` did to values, on a mix of them."""

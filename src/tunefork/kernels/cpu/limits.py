@@ -7,7 +7,7 @@ from tunefork.lang.builder import Builder
 from tunefork.lang.values import FLOATS, INTS, LANES, LINE, VECTOR
 
 ITEM_BYTES = 2**16
-_CHAINS, _ROUNDS = 12, 4096
+_CHAINS, _ROUNDS = 9, 4096
 
 
 @dataclass(frozen=True)
@@ -45,13 +45,16 @@ class MultiplyKernel(Kernel):
         return 7 * VECTOR
 
     def generate(self, k: Builder) -> None:
-        kind = INTS if self.integer else FLOATS
-        sums = [k.variable(k.constant(kind, chain)) for chain in range(_CHAINS)]
+        sums = [k.variable(k.floats(chain)) for chain in range(_CHAINS)]
         with k.loop(_ROUNDS) as turn:
             operands = k.scratch + (turn & 1) * 4  # not the same each time, so that no product is hoisted
-            lefts = [operands.broadcast(kind, n * VECTOR) for n in range(2)]
-            for n, pair in enumerate(zip(sums[::2], sums[1::2])):
-                right = operands.broadcast(kind, 8 + 8 * n)
-                for left, total in zip(lefts, pair):
-                    total.value = (k.chip.dot if self.integer else k.chip.fma)(left, right, total.value)
+            right = [operands.broadcast(8 * n) for n in range(3)]
+            for first in range(0, _CHAINS, len(right)):
+                group, left = sums[first:][: len(right)], k.chip.repeat(operands + (24 + 8 * first)).view(FLOATS)
+                if self.integer:
+                    for total, products in zip(group, [k.chip.multiply(left, x) for x in right]):
+                        total.value = k.chip.extend(total.value, products).view(FLOATS)
+                else:
+                    for total, x in zip(group, right):
+                        total.value = k.chip.fma(left, x, total.value)
         k.scratch.store(sum((total.value for total in sums[1:]), sums[0].value), 6 * VECTOR)

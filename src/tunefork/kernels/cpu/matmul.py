@@ -10,7 +10,7 @@ from tunefork.kernels.cpu.kernel import Kernel, round_up
 from tunefork.kernels.cpu.rows import SPARE_ROWS, load_block, row_stride, store_block
 from tunefork.kernels.cpu.tables import MOST_ROWS
 from tunefork.lang import maths
-from tunefork.lang.builder import Builder
+from tunefork.lang.builder import Builder, Cell
 from tunefork.lang.values import FLOATS, I64, LANES, LINE, VECTOR, Index, Pointer, Value
 from tunefork.quant.activations import BLOCK
 from tunefork.quant.types import TensorType
@@ -171,7 +171,8 @@ class MatMulKernel(Kernel):
             cells = [
                 [corner + (r * self._sums_stride + t * VECTOR) for t in range(self.tiles)] for r in range(self.rows)
             ]
-            totals = [[k.variable(cell.load(FLOATS)) for cell in row_cells] for row_cells in cells]
+            crowded = self.type.quantized and self.tiles * self.rows > 4  # integer sums need the registers more
+            totals = [[Cell(cell) if crowded else k.variable(cell.load(FLOATS)) for cell in row] for row in cells]
             with k.loop(blocks) as block:
                 weights, inputs = (
                     tiles + block * form.block_bytes,

@@ -9,12 +9,12 @@ from dataclasses import replace
 
 from tunefork.kernels.cpu import rows
 from tunefork.kernels.cpu.formats import Block, Field, FloatFormat, IntegerFormat, Run
-from tunefork.lang.builder import Builder, Variable
-from tunefork.lang.dots import DotSum
+from tunefork.lang.builder import Builder, Cell, Variable
+from tunefork.lang.dots import Dots, chain_length
 from tunefork.lang.values import FLOATS, INTS, VECTOR, Pointer
 from tunefork.quant.activations import BLOCK, LARGEST_CODE
 
-Sums = list[list[Variable]]  # by row, then by tile
+Sums = list[list[Variable | Cell]]  # by row, then by tile
 
 
 def input_bytes(form: FloatFormat | IntegerFormat) -> int:
@@ -28,7 +28,7 @@ def accumulate(
     if isinstance(form, FloatFormat):
         weights = [form.decode(Block(k, tile)) for tile in tiles]
         for row, row_sums in zip(inputs, sums):
-            x = row.broadcast(FLOATS)
+            x = row.broadcast()
             for weight, total in zip(weights, row_sums):
                 total.value = k.chip.fma(weight, x, total.value)
         return
@@ -40,19 +40,19 @@ def accumulate(
 def _accumulate_run(
     k: Builder, form: IntegerFormat, runs: tuple[Run, ...], blocks: list[Pointer], column: int, sums: Sums
 ) -> None:
-    dots = [[DotSum(k, form.largest * LARGEST_CODE, signed=form.signed) for _ in runs] for _ in blocks]
+    dots = Dots(k, chain_length(form.largest * LARGEST_CODE), signed=form.signed)
     for quad in range(form.run // 4):
         codes = [run.codes(quad) for run in runs]
-        for block, row_dots in zip(blocks, dots):
-            x = block.broadcast(INTS, rows.CODES + column + 4 * quad)
-            for weights, dot in zip(codes, row_dots):
-                dot.add(weights, x)
-    for block, row_dots, row_sums in zip(blocks, dots, sums):
-        x_scale = block.broadcast(FLOATS, rows.SCALE)
-        x_sum = block.broadcast(FLOATS, rows.SUM if form.run == BLOCK else rows.HALF_SUMS + column // 4)
-        for run, dot, total in zip(runs, row_dots, row_sums):
-            product = dot.total().to(FLOATS)
-            product = k.chip.fma(product, x_scale, x_sum * -form.zero) if form.zero else product * x_scale
+        for row, block in enumerate(blocks):
+            x = k.chip.repeat(block + (rows.CODES + column + 4 * quad))
+            for tile, weights in enumerate(codes):
+                dots.add((row, tile), weights, x)
+    for row, (block, row_sums) in enumerate(zip(blocks, sums)):
+        x_scale = block.broadcast(rows.SCALE)
+        x_sum = rows.load_sum(block, column, form.run, -form.zero or 1)  # no type has both a zero point and an offset
+        for tile, (run, total) in enumerate(zip(runs, row_sums)):
+            product = dots.total((row, tile)).to(FLOATS)
+            product = k.chip.fma(product, x_scale, x_sum) if form.zero else product * x_scale
             total.value = k.chip.fma(product, run.scale, total.value)
             if run.offset is not None:
                 total.value = k.chip.fma(x_sum, run.offset, total.value)

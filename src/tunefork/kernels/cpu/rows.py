@@ -1,7 +1,7 @@
 """How rows of activations lie in memory.
 
-A row is floats, or quantized blocks: a scale; the scaled sums of the codes, over the block and over each half of it;
-then 32 signed codes. Rows are padded, so kernels read and write whole blocks and mask only where padding would count.
+A row is floats, or quantized blocks: a scale, the sums that `_SUMS` lists, and 32 signed codes.
+Rows are padded, so kernels read and write whole blocks and mask only where padding would count.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,10 @@ from tunefork.lang.builder import Builder
 from tunefork.lang.values import FLOATS, LANES, LINE, VECTOR, Index, Pointer, Value
 from tunefork.quant.activations import BLOCK, LARGEST_CODE, TINY
 
-SCALE, SUM, HALF_SUMS, CODES = 0, 4, 8, 16
+# Sums of a block's rounded values, as (first column, columns, factor). Weights' zero points and offsets need them,
+# and the factors spare the commonest types a multiplication.
+_SUMS = ((0, BLOCK, 1), (0, BLOCK, -8), (0, BLOCK // 2, -32), (BLOCK // 2, BLOCK // 2, -32))
+SCALE, CODES = 0, 4 + 4 * len(_SUMS)
 QUANTIZED_BLOCK_BYTES = CODES + BLOCK
 SPARE_ROWS = 8  # a tile of rows may read this far beyond the last one
 
@@ -54,6 +57,16 @@ def store_block(k: Builder, row: Pointer, block: Index, vectors: Sequence[Value]
     codes = [k.chip.round(x * inverse) for x in vectors]
     low, high = maths.total(*codes[:2]), maths.total(*codes[2:])
     target.store(scale.lane(0), SCALE)
-    for offset, total in ((SUM, low + high), (HALF_SUMS, low), (HALF_SUMS + 4, high)):
-        target.store((total.to(FLOATS) * scale).lane(0), offset)
+    for index, (first, columns, factor) in enumerate(_SUMS):
+        total = low + high if columns == BLOCK else high if first else low
+        target.store((total.to(FLOATS) * scale * factor).lane(0), 4 + 4 * index)
     target.store(k.chip.narrow(codes), CODES)
+
+
+def load_sum(block: Pointer, first: int, columns: int, factor: int) -> Value:
+    """In every lane, `factor` times the sum of a quantized block's values in these columns."""
+    stored = {times: 4 + 4 * index for index, (*place, times) in enumerate(_SUMS) if place == [first, columns]}
+    if factor in stored:
+        return block.broadcast(stored[factor])
+    times, offset = stored.popitem()
+    return block.broadcast(offset) * (factor / times)

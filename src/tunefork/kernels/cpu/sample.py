@@ -112,7 +112,7 @@ class _Row:
         heap.store(k.constant(F32, math.inf), 4 * count)  # the missing sibling of an only child
         with k.loop(self.groups) as group, k.when(self.maxima.load(F32, 4 * group) > heap.load(F32)):
             with k.loop((group + 1) * _GROUP, start=group * _GROUP, step=LANES) as first:
-                with k.when((self.values.load(FLOATS, 4 * first) > heap.broadcast(FLOATS)).any()):
+                with k.when((self.values.load(FLOATS, 4 * first) > heap.broadcast()).any()):
                     with k.loop(first + LANES, start=first) as token:
                         with k.when(self.values.load(F32, 4 * token) > heap.load(F32)):
                             self._replace_top(self.values.load(F32, 4 * token), count)
@@ -137,7 +137,7 @@ class _Row:
             return (x >= floor.splat()).pick(maths.exp2(k, (x - peak.splat()) * sharpness.splat()), 0.0)
 
         with k.loop(self.groups) as group:
-            heaviest = weight(self.maxima.broadcast(FLOATS, 4 * group)).lane(0)
+            heaviest = weight(self.maxima.broadcast(4 * group)).lane(0)
             self.maxima.store(heaviest, 4 * group)
             self.sums.store(heaviest, 4 * group)
             with k.when(heaviest > 0.0):
