@@ -33,7 +33,9 @@ class AttentionKernel(Kernel):
     ahead: int = 2  # how many tiles ahead keys are prefetched
 
     def with_defaults(self) -> Self:
-        return replace(self, queries=4 if self.prefill else max(n for n in (1, 2, 3, 4) if self.heads.group % n == 0))
+        if self.prefill:  # a span comes from memory once, and then from cache for many queries
+            return replace(self, queries=4, ahead=0)
+        return replace(self, queries=max(n for n in (1, 2, 3, 4) if self.heads.group % n == 0))
 
     @property
     def space(self) -> dict[str, tuple[int, ...]]:
