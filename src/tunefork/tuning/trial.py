@@ -10,6 +10,7 @@ from tunefork.devices.cpu.packing import PackedWeights, pack_in_memory, packed_b
 from tunefork.devices.cpu.team import Program, Record, Team
 from tunefork.hardware import cpu
 from tunefork.kernels.cpu import limits
+from tunefork.kernels.cpu.formats import PLANES
 from tunefork.kernels.cpu.kernel import Kernel
 from tunefork.ops.batch import Segment
 from tunefork.ops.nodes import Attention, Input, MatMul, Op, Weight
@@ -64,8 +65,9 @@ class Trial:
         size, offsets = packed_bytes(op.weight), dict[Weight, int]()
         data = memory.allocate(copies * len(small) * size, huge=True)
         for index, (name, weight) in enumerate(small.items()):
-            pattern = tiles.data[tiles.offsets[weight] :][: stored[weight].size]
-            data.reshape(copies, len(small), size)[:, index] = np.resize(pattern, size)
+            planes = tiles.data[tiles.offsets[weight] :][: packed_bytes(weight)].reshape(PLANES, -1)
+            repeated = [np.resize(plane[: stored[weight].size // PLANES], size // PLANES) for plane in planes]
+            data.reshape(copies, len(small), PLANES, -1)[:, index] = repeated
             offsets |= {weights(n, op.width)[name]: (n * len(small) + index) * size for n in range(copies)}
         ops: list[Op] = [replace(op, **weights(n, op.width)) for n in range(copies)]  # type: ignore[arg-type]
         twin = replace(op, residual=op.residual and Input("residual", _DISTINCT_ROWS), **small)  # type: ignore[arg-type]
@@ -118,7 +120,8 @@ def measure_limits(team: Team) -> dict[str, float]:
 
     data = memory.allocate(2 * cold_bytes(), huge=True)
     data[:] = 1
-    reads = [Record(limits.ReadKernel(n), [memory.address(data)], len(data) // limits.ITEM_BYTES) for n in (0, 2048)]
+    kernels = [limits.ReadKernel(n, len(data) // n - 4160, ahead) for n, ahead in ((1, 0), (4, 512), (8, 0), (8, 512))]
+    reads = [Record(kernel, [memory.address(data)], len(data) // limits.ITEM_BYTES - 1) for kernel in kernels]
     integer, real = limits.MultiplyKernel(integer=True), limits.MultiplyKernel(integer=False)
     return {
         "bandwidth": max(rate(record, limits.ITEM_BYTES) for record in reads),

@@ -65,7 +65,7 @@ class Executor:
 
     def record(self, call: Call, kernel: Kernel, waits: bool = True) -> Record:
         arguments = [self._address(argument) for argument in call.arguments]
-        return Record(kernel, arguments, call.items(kernel), self._step.addresses[call.count], waits)
+        return Record(kernel, arguments, call.factor, self._step.addresses[call.count], waits)
 
     def run(self, batch: Sequence[Segment]) -> None:
         """One step, in one native call."""

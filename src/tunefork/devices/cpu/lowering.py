@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tunefork.kernels.cpu import elementwise, heads, rope
 from tunefork.kernels.cpu.attention import AttentionKernel
+from tunefork.kernels.cpu.formats import Matrix
 from tunefork.kernels.cpu.kernel import Kernel
 from tunefork.kernels.cpu.matmul import MatMulKernel
 from tunefork.kernels.cpu.pack import EmbedKernel
@@ -60,9 +61,6 @@ class Call:
             return replace(self.kernel, prefill=shape.prefill).with_defaults()
         return self.kernel
 
-    def items(self, kernel: Kernel) -> int:
-        return kernel.items if isinstance(kernel, MatMulKernel) else self.factor
-
 
 def is_quantized(op: Op) -> bool:
     return op.quantize or isinstance(op, nodes.Quantize)
@@ -95,7 +93,7 @@ class Lowering:
             case nodes.Input():
                 pass
             case nodes.Embed():
-                yield by_row(EmbedKernel(op.table.type, op.width), "row_table", op.table)
+                yield by_row(EmbedKernel(Matrix(op.table.type, *op.table.shape)), "row_table", op.table)
             case nodes.Select():
                 yield by_row(elementwise.SelectKernel(op.width), "wanted_table", of["x"])
             case nodes.Quantize():
@@ -119,7 +117,9 @@ class Lowering:
                     op.weight.type, op.width, op.x.width, 1, bool(op.gate), "residual" in of, op.quantize
                 )
                 arguments = (count, of["x"], out, of.get("residual"), op.weight, op.gate)
-                yield Call(op, kernel, arguments, out, "any_rows" if count == "rows" else "any_wanted")
+                yield Call(
+                    op, kernel, arguments, out, "any_rows" if count == "rows" else "any_wanted", kernel.matrix.strips
+                )
             case nodes.CacheWrite():
                 shape = heads.Heads(self._codec, op.head_dim, op.heads)
                 self._layers[op] = np.array([self.page_bytes], np.int64)

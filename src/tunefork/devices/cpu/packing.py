@@ -12,10 +12,9 @@ import numpy as np
 from tunefork import home
 from tunefork.devices.cpu.team import Record, Team
 from tunefork.kernels.cpu import formats, pack
-from tunefork.kernels.cpu.formats import packed_rows
-from tunefork.kernels.cpu.kernel import round_up
+from tunefork.kernels.cpu.formats import PLANES, STRIP, Matrix
 from tunefork.kernels.cpu.rows import row_stride
-from tunefork.lang.values import LANES, LINE
+from tunefork.lang.values import LANES
 from tunefork.ops.nodes import Weight
 from tunefork.platform import memory
 from tunefork.platform.memory import Bytes
@@ -44,15 +43,14 @@ class PackedWeights:
 def packed_bytes(weight: Weight) -> int:
     if len(weight.shape) == 1:
         return row_stride(weight.shape[0])
-    return round_up(packed_rows(weight.shape[0]) * weight.type.row_bytes(weight.shape[1]), LINE)
+    return PLANES * Matrix(weight.type, *weight.shape).plane_bytes
 
 
 def pack_in_memory(weights: Sequence[Weight], read: Read, team: Team) -> PackedWeights:
     offsets, size = _layout(weights)
-    data, end = memory.allocate(size, huge=True), 0
-    for slab in _slabs(weights, read, team):
-        data[end : end + len(slab)] = slab
-        end += len(slab)
+    data = memory.allocate(size, huge=True)
+    for offset, piece in _pieces(offsets, read, team):
+        data[offset : offset + len(piece)] = piece
     return PackedWeights(data, offsets)
 
 
@@ -74,8 +72,15 @@ def load_packed(checkpoint: Checkpoint, weights: Sequence[Weight], team: Team) -
                 return pack_in_memory(weights, read, team)
             with progress(f"Packing weights ({format_bytes(size)} on disk)", size) as advance:
                 with home.replacing(path) as partial, partial.open("wb") as file:
-                    for slab in _slabs(weights, read, team):
-                        advance(file.write(slab.data))
+                    file.truncate(size)
+                    for offset, piece in _pieces(offsets, read, team):
+                        file.seek(offset)
+                        advance(file.write(piece.data))
+            for written in (
+                *checkpoint.paths,
+                path,
+            ):  # the source is not read again, and the copy comes back in huge pages
+                memory.drop_cached(written)
             home.write_json(path.with_suffix(".json"), _VERSION, _manifest(path, content))
         return PackedWeights(memory.map_file(path), offsets)
 
@@ -94,25 +99,25 @@ def _manifest(path: Path, content: str) -> dict[str, object]:
     return {"content": content, "bytes": stat.st_size, "modified_ns": stat.st_mtime_ns}
 
 
-def _slabs(weights: Sequence[Weight], read: Read, team: Team) -> Iterator[Bytes]:
-    for weight in weights:
-        done = 0
+def _pieces(offsets: dict[Weight, int], read: Read, team: Team) -> Iterator[tuple[int, Bytes]]:
+    """Packed bytes, each with its offset. What they leave out is padding."""
+    for weight, offset in offsets.items():
         if len(weight.shape) == 1:
-            yield (floats := dequantize(read(weight, 0, 1), weight.type).view(np.uint8).ravel())
-            done = len(floats)
-        else:
-            rows, columns = weight.shape
-            step = packed_rows(1 + _SLAB_BYTES // weight.type.row_bytes(columns))
-            for first in range(0, rows, step):
-                yield (slab := _pack_rows(weight, read(weight, first, min(step, rows - first)), team))
-                done += len(slab)
-        yield np.zeros(packed_bytes(weight) - done, np.uint8)
+            yield offset, dequantize(read(weight, 0, 1), weight.type).view(np.uint8).ravel()
+            continue
+        matrix = Matrix(weight.type, *weight.shape)
+        step = STRIP * (1 + _SLAB_BYTES // (PLANES * matrix.tile_bytes))
+        for first in range(0, matrix.rows, step):
+            strips = _pack_strips(matrix, read(weight, first, min(step, matrix.rows - first)), team)
+            for plane in range(PLANES):
+                yield offset + plane * matrix.plane_bytes + first // STRIP * matrix.tile_bytes, strips[:, plane].ravel()
 
 
-def _pack_rows(weight: Weight, rows: Bytes, team: Team) -> Bytes:
-    assert rows.shape[1] == weight.type.row_bytes(weight.shape[1])
-    rows = np.ascontiguousarray(np.pad(rows, [(0, -len(rows) % LANES), (0, 0)]) if len(rows) % LANES else rows)
-    blocks, tiles = np.array([weight.shape[1] // weight.type.block], np.int64), np.empty(rows.size, np.uint8)
+def _pack_strips(matrix: Matrix, rows: Bytes, team: Team) -> Bytes:
+    """As [strip, plane, tile bytes]."""
+    assert rows.shape[1] == matrix.type.row_bytes(matrix.columns)
+    rows = np.ascontiguousarray(np.pad(rows, [(0, -len(rows) % STRIP), (0, 0)]) if len(rows) % STRIP else rows)
+    blocks, tiles = np.array([matrix.columns // matrix.type.block], np.int64), np.empty(rows.size, np.uint8)
     arguments = [memory.address(array) for array in (blocks, rows, tiles)]
-    team.run(team.compile([Record(pack.PackKernel(weight.type), arguments, len(rows) // LANES)]))
-    return tiles
+    team.run(team.compile([Record(pack.PackKernel(matrix.type), arguments, len(rows) // LANES)]))
+    return tiles.reshape(-1, PLANES, matrix.tile_bytes)

@@ -11,10 +11,13 @@ from functools import partial
 
 from tunefork.kernels.cpu.kernel import round_up
 from tunefork.lang.builder import Builder
-from tunefork.lang.values import FLOATS, I8, I16, INTS, LANES, Pointer, Type, Value, vector
+from tunefork.lang.values import FLOATS, I8, I16, INTS, LANES, LINE, Pointer, Type, Value, vector
 from tunefork.quant import types
 from tunefork.quant.activations import BLOCK
 from tunefork.quant.types import TensorType
+
+STRIP = BLOCK  # rows, whose outputs make one block of activations
+PLANES = STRIP // LANES
 
 _EACH_BYTE = 0x01010101
 
@@ -158,6 +161,28 @@ FORMATS: dict[TensorType, FloatFormat | IntegerFormat] = {
 }
 
 
-def packed_rows(rows: int) -> int:
-    """Matrices are padded with zero rows to whole blocks of outputs."""
-    return round_up(rows, BLOCK)
+@dataclass(frozen=True)
+class Matrix:
+    """A strip is the tiles of 32 consecutive rows. Its tiles lie in different planes: a matrix is [plane, strip].
+
+    So a thread that works through strips reads four long streams, far apart. One stream cannot keep enough requests
+    in flight to use the bandwidth that a core can get; four get about 40% more.
+    """
+
+    type: TensorType
+    rows: int
+    columns: int
+
+    @property
+    def strips(self) -> int:
+        """The last one is padded with rows of zeros."""
+        return -(-self.rows // STRIP)
+
+    @property
+    def tile_bytes(self) -> int:
+        return LANES * self.type.row_bytes(self.columns)
+
+    @property
+    def plane_bytes(self) -> int:
+        """An odd number of lines, which keeps the streams in different cache sets."""
+        return round_up(self.strips * self.tile_bytes, LINE) | LINE

@@ -12,8 +12,10 @@ _CHAINS, _ROUNDS = 9, 4096
 
 @dataclass(frozen=True)
 class ReadKernel(Kernel):
-    """An item reads `ITEM_BYTES`."""
+    """An item reads `ITEM_BYTES`, in equal parts from streams that are `distance` apart."""
 
+    streams: int
+    distance: int
     ahead: int
 
     @property
@@ -22,11 +24,11 @@ class ReadKernel(Kernel):
 
     def generate(self, k: Builder) -> None:
         (data,) = k.arguments(1)
-        seen = k.variable(k.constant(INTS, 0))
-        with k.loop((k.item + 1) * ITEM_BYTES, start=k.item * ITEM_BYTES, step=2 * LINE) as offset:
-            k.prefetch(data + offset + self.ahead, 2 * LINE if self.ahead else 0)
-            for part in range(0, 2 * LINE, VECTOR):
-                seen.value ^= (data + offset).load(INTS, part)
+        seen, part = k.variable(k.constant(INTS, 0)), ITEM_BYTES // self.streams
+        with k.loop((k.item + 1) * part, start=k.item * part, step=LINE) as offset:
+            for line in (data + offset + stream * self.distance for stream in range(self.streams)):
+                k.prefetch(line + self.ahead if self.ahead else None, LINE)
+                seen.value ^= line.load(INTS) ^ line.load(INTS, VECTOR)
         k.scratch.store(seen.value)
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tunefork.kernels.cpu.formats import FORMATS, Block, FloatFormat
+from tunefork.kernels.cpu.formats import FORMATS, STRIP, Block, FloatFormat, Matrix
 from tunefork.kernels.cpu.kernel import Kernel
 from tunefork.kernels.cpu.rows import row_stride
 from tunefork.kernels.cpu.tables import ROW
@@ -35,8 +35,7 @@ class PackKernel(Kernel):
 class EmbedKernel(Kernel):
     """Implements `Embed` on a packed matrix, so that tied embeddings are stored once. An item is a row."""
 
-    type: TensorType
-    width: int
+    matrix: Matrix
 
     @property
     def scratch_bytes(self) -> int:
@@ -44,12 +43,14 @@ class EmbedKernel(Kernel):
 
     def generate(self, k: Builder) -> None:
         rows, table, out = k.arguments(3)
-        form = FORMATS[self.type]
-        token, blocks = ROW.get(rows, k.item, "token"), self.width // form.columns
-        lane = token % LANES
-        with k.loop(blocks) as index:
-            block = Block(k, table + (token // LANES * blocks + index) * form.block_bytes)
-            target = out + k.item * row_stride(self.width) + index * (4 * form.columns)
+        matrix, form, token = self.matrix, FORMATS[self.matrix.type], ROW.get(rows, k.item, "token")
+        tile, lane = (
+            table + token % STRIP // LANES * matrix.plane_bytes + token // STRIP * matrix.tile_bytes,
+            token % LANES,
+        )
+        with k.loop(matrix.columns // form.columns) as index:
+            block = Block(k, tile + index * form.block_bytes)
+            target = out + k.item * row_stride(matrix.columns) + index * (4 * form.columns)
             if isinstance(form, FloatFormat):
                 target.store(form.decode(block).lane(lane))
                 return

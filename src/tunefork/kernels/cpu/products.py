@@ -4,17 +4,17 @@ This fixes the rounding for every row count and knob. Integer sums are exact wit
 added to its float sum in column order.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tunefork.kernels.cpu import rows
 from tunefork.kernels.cpu.formats import Block, Field, FloatFormat, IntegerFormat, Run
 from tunefork.lang.builder import Builder, Cell, Variable
 from tunefork.lang.dots import Dots, chain_length
-from tunefork.lang.values import FLOATS, INTS, VECTOR, Pointer
+from tunefork.lang.values import FLOATS, INTS, LINE, VECTOR, Pointer
 from tunefork.quant.activations import BLOCK, LARGEST_CODE
 
-Sums = list[list[Variable | Cell]]  # by row, then by tile
+Sums = Sequence[Sequence[Cell | Variable]]  # by row, then by tile
 
 
 def input_bytes(form: FloatFormat | IntegerFormat) -> int:
@@ -23,9 +23,23 @@ def input_bytes(form: FloatFormat | IntegerFormat) -> int:
 
 
 def accumulate(
-    k: Builder, form: FloatFormat | IntegerFormat, tiles: list[Pointer], inputs: list[Pointer], sums: Sums
+    k: Builder,
+    form: FloatFormat | IntegerFormat,
+    tiles: list[Pointer],
+    inputs: list[Pointer],
+    sums: Sums,
+    ahead: int = 0,
 ) -> None:
+    """With `ahead`, a block's worth is prefetched from that far beyond its end, a few lines with each run."""
+    lines = range(ahead + form.block_bytes, ahead + 2 * form.block_bytes, LINE) if ahead else range(0)
+
+    def prefetch(part: int, parts: int) -> None:
+        for line in lines[part * len(lines) // parts : (part + 1) * len(lines) // parts]:
+            for tile in tiles:
+                k.prefetch(tile + line, LINE)
+
     if isinstance(form, FloatFormat):
+        prefetch(0, 1)
         weights = [form.decode(Block(k, tile)) for tile in tiles]
         for row, row_sums in zip(inputs, sums):
             x = row.broadcast()
@@ -33,6 +47,7 @@ def accumulate(
                 total.value = k.chip.fma(weight, x, total.value)
         return
     for index, runs in enumerate(zip(*(form.decode(Block(k, tile)) for tile in tiles))):
+        prefetch(index, form.columns // form.run)
         block, column = divmod(index * form.run, BLOCK)
         _accumulate_run(k, form, runs, [row + block * rows.QUANTIZED_BLOCK_BYTES for row in inputs], column, sums)
 
@@ -53,9 +68,8 @@ def _accumulate_run(
         for tile, (run, total) in enumerate(zip(runs, row_sums)):
             product = dots.total((row, tile)).to(FLOATS)
             product = k.chip.fma(product, x_scale, x_sum) if form.zero else product * x_scale
-            total.value = k.chip.fma(product, run.scale, total.value)
-            if run.offset is not None:
-                total.value = k.chip.fma(x_sum, run.offset, total.value)
+            result = k.chip.fma(product, run.scale, total.value)
+            total.value = result if run.offset is None else k.chip.fma(x_sum, run.offset, result)
 
 
 def staged(form: IntegerFormat) -> IntegerFormat:

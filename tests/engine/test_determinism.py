@@ -1,0 +1,121 @@
+"""Logits are bit-identical whatever the threads, chunks, batch, tuned knobs or fusion."""
+
+import itertools
+import os
+import random
+
+import numpy as np
+import pytest
+from plans import variants
+from tiny import random_tokens, rewritten
+
+from tunefork.devices.cpu.executor import Executor
+from tunefork.devices.cpu.packing import load_packed
+from tunefork.devices.cpu.team import Team
+from tunefork.errors import RequestError
+from tunefork.models import build_model
+from tunefork.ops import passes
+from tunefork.ops.batch import Segment
+from tunefork.ops.plan import Plan
+from tunefork.quant.kv import CODECS
+from tunefork.tuning.problems import find_problems
+from tunefork.weights.gguf_file import read_gguf
+
+TOKENS = random_tokens(1100)  # three spans
+
+
+class Model:
+    def __init__(self, path, kv):
+        self.checkpoint, self.codec = read_gguf(path), CODECS[kv]
+        self.raw = Plan({"logits": build_model(self.checkpoint).logits})
+        self.plan = passes.prepare(self.raw)
+
+    def executor(self, team, plan=None, choices=None):
+        plan = plan or self.plan
+        executor = Executor(plan, load_packed(self.checkpoint, plan.weights, team), self.codec, team, choices or {})
+        executor.pages.reserve(20)
+        executor.pages.slabs[0][: 20 * executor.pages.page_bytes] = 0xFF
+        return executor
+
+    def logits(self, threads=2, chunks=(256,), **options):
+        with Team(threads) as team:
+            executor, rows, start = self.executor(team, **options), [], 0
+            for size in itertools.cycle(chunks):
+                if not (chunk := TOKENS[start : start + size]):
+                    return np.concatenate(rows)
+                executor.run([Segment(chunk, start, range(9), len(chunk))])
+                rows.append(executor.output("logits").copy())
+                start += size
+        raise AssertionError
+
+
+@pytest.fixture(scope="module", params=[("Q4_0", "k8v4"), ("Q8_0", "k8v8"), ("F16", "f16")], ids="-".join)
+def model(request, tmp_path_factory):
+    kind, kv = request.param
+    return Model(rewritten(tmp_path_factory.mktemp("model") / "model.gguf", quantize=kind), kv)
+
+
+@pytest.fixture(scope="module")
+def expected(model):
+    logits = model.logits(threads=1)
+    assert np.isfinite(logits).all()
+    assert logits.std() > 0.5
+    return logits
+
+
+@pytest.mark.parametrize("threads", [2, 3, 2 * os.cpu_count() + 3])
+def test_threads(model, expected, threads):
+    assert np.array_equal(model.logits(threads, (256, 1, 1, 9)), expected)
+
+
+@pytest.mark.parametrize("chunks", [(1,), (2,), (7,), (16,), (33,), (255, 3, 17)], ids=str)
+def test_chunks(model, expected, chunks):
+    assert np.array_equal(model.logits(chunks=chunks), expected)
+
+
+def test_tuned_knobs(model, expected):
+    rng, kernels = random.Random(0), [problem.kernel for problem in find_problems(model.plan, model.codec)]
+    for _ in range(2):
+        choices = {kernel.key: rng.choice(list(variants(kernel))) for kernel in kernels}
+        assert np.array_equal(model.logits(chunks=(200, 1, 2, 5), choices=choices), expected)
+
+
+def test_fusion(model, expected):
+    unfused = passes.quantize_inputs(model.raw)
+    assert len(unfused.ops) > len(model.plan.ops) + 10
+    assert np.array_equal(model.logits(chunks=(200, 1), plan=unfused), expected)
+
+
+def test_a_ragged_batch_of_sequences_that_share_pages(model, expected, host_team):
+    executor, own, fork = model.executor(host_team), range(9), [0, 1, 2, 3, 19, 18]
+    for start in (0, 256):
+        executor.run([Segment(TOKENS[start : start + 256], start, own)])
+    executor.run([Segment(TOKENS[512:700], 512, own)])
+    executor.run(
+        [
+            Segment(TOKENS[700:701], 700, own, 1),
+            Segment(random_tokens(40, seed=1), 0, [12]),
+            Segment(TOKENS[512:650], 512, fork, 3),
+            Segment(TOKENS[:5], 0, [13], 5),
+        ]
+    )
+    assert np.array_equal(executor.output("logits"), expected[[700, 647, 648, 649, 0, 1, 2, 3, 4]])
+
+
+@pytest.mark.parametrize(
+    "segment",
+    [
+        Segment([260], 0, [0]),
+        Segment([-1], 0, [0]),
+        Segment([], 0, [0]),
+        Segment([1] * 257, 0, [0, 1, 2]),
+        Segment([1], -1, [0]),
+        Segment([1], 128, [0]),
+        Segment([1], 0, [10**6]),
+        Segment([1], 0, [-1]),
+        Segment([1], 0, [0], wanted=2),
+    ],
+)
+def test_no_bad_index_reaches_a_kernel(model, segment, host_team):
+    with pytest.raises((RequestError, ValueError, IndexError, OverflowError)):
+        model.executor(host_team).run([segment])

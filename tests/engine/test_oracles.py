@@ -1,0 +1,53 @@
+"""Logits against those of `transformers`, which scripts/make_oracles.py stored."""
+
+import numpy as np
+import pytest
+from tiny import DATA
+
+import tunefork
+
+
+def log_softmax(logits):
+    shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+@pytest.mark.parametrize("family", ["llama", "llama3"])
+@pytest.mark.parametrize("form", [".gguf", ":none"])
+@pytest.mark.parametrize("cpu", ["auto", "portable"])
+def test_tiny_models(family, form, cpu, monkeypatch):
+    monkeypatch.setenv("TUNEFORK_CPU", cpu)
+    oracle = np.load(DATA / f"{family}.npz")
+    with tunefork.load(f"{DATA / family}{form}", kv="f16") as engine:
+        assert cpu == "auto" or "portable" in str(engine)
+        assert np.abs(engine.logits(oracle["tokens"]) - oracle["logits"]).max() < 0.01
+
+
+@pytest.mark.parametrize(
+    ("quant", "kv", "most"), [("q8_0", "k8v8", 0.002), ("q8_0", "k8v4", 0.02), ("q4_0", "f16", 0.08)]
+)
+def test_quantized_tiny_models_stay_near(quant, kv, most):
+    oracle = np.load(DATA / "llama3.npz")
+    with tunefork.load(f"{DATA / 'llama3'}:{quant}", kv=kv) as engine:
+        ours, theirs = log_softmax(engine.logits(oracle["tokens"])), log_softmax(oracle["logits"])
+    assert 0 < (np.exp(theirs) * (theirs - ours)).sum(-1).mean() < most
+
+
+def test_smollm2():
+    """The stored oracle has each position's 32 likeliest tokens; all others count as one outcome."""
+    try:
+        engine = tunefork.load("smollm2-135m:none", kv="f16")
+    except tunefork.DownloadError as error:
+        pytest.skip(str(error))
+    oracle = np.load(DATA / "smollm2-135m.npz")
+    with engine:
+        text = (DATA / "moby-dick-excerpt.txt").read_text(encoding="utf-8")
+        assert engine.tokenizer.encode(text)[:600] == oracle["tokens"].tolist()
+        logs = np.take_along_axis(log_softmax(engine.logits(oracle["tokens"])), oracle["likeliest"].astype(int), -1)
+        reply = engine.chat(
+            [{"role": "user", "content": "What is the capital of France?"}], temperature=0, max_tokens=200
+        )
+    ours, theirs = (np.c_[p, (1 - p.sum(-1)).clip(1e-6)] for p in (np.exp(logs), np.exp(oracle["logs"].astype(float))))
+    assert abs((theirs * np.log(theirs / ours)).sum(-1).mean()) < 1e-4
+    assert "Paris" in reply.text
+    assert reply.finish_reason == "stop"

@@ -1,0 +1,145 @@
+"""The command, run as users run it."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+from tiny import DATA, LLAMA
+
+import tunefork
+
+COMMAND = [sys.executable, "-m", "tunefork"]
+SEEDED = ["--seed", "3", "--max-tokens", "12"]
+POSIX = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and terminals")
+
+
+def environment(**variables):
+    return os.environ | {"PYTHONUTF8": "1"} | {name: str(value) for name, value in variables.items()}
+
+
+def command(*arguments, stdin=b"", **variables):
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments)], input=stdin, capture_output=True, env=environment(**variables)
+    )
+    return done.returncode, done.stdout.decode(), done.stderr.decode()
+
+
+def api_reply(*turns):
+    messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(turns)]
+    with tunefork.load(LLAMA) as engine:
+        return engine.chat(messages, seed=3, max_tokens=12).text
+
+
+def test_the_reply_is_on_stdout_and_the_rest_on_stderr():
+    code, out, err = command("run", LLAMA, "Hello", *SEEDED)
+    assert (code, out) == (0, api_reply("Hello") + "\n")
+    assert re.search(r"llama on cpu \(.*\), KV k8v4, context 2048\n.* 12 generated at [\d.]+ tokens/s, cut off", err)
+
+
+@pytest.mark.parametrize("piped", [b"a\nb", b"\xef\xbb\xbfa\r\nb", "a\r\nb".encode("utf-16")])
+def test_piped_input(piped):
+    assert command("run", LLAMA, *SEEDED, stdin=piped)[1] == api_reply("a\nb") + "\n"
+
+
+def test_a_prompt_with_piped_input():
+    assert command("run", LLAMA, "Read:", *SEEDED, stdin=b"text")[1] == api_reply("Read:\n\ntext") + "\n"
+
+
+@POSIX
+def test_a_pipe_that_stays_open_does_not_hold_up_a_prompt():
+    reader, writer = os.pipe()
+    done = subprocess.run([*COMMAND, "run", LLAMA, "Hi", *SEEDED], stdin=reader, capture_output=True, timeout=120)
+    os.close(reader), os.close(writer)
+    assert done.returncode == 0
+    assert b"only the prompt is used" in done.stderr
+
+
+@POSIX
+def test_a_chat_at_the_terminal_keeps_its_history():
+    keyboard, terminal = os.openpty()
+    os.write(keyboard, b"One\n" + b"x" * 300 + b"\nTwo\n/clear\nOne\n/exit\n")
+    arguments = [*COMMAND, "run", LLAMA, "--context", "200", *SEEDED]
+    done = subprocess.run(arguments, stdin=terminal, capture_output=True, timeout=120, env=environment())
+    os.close(keyboard), os.close(terminal)
+    first = api_reply("One")
+    assert (done.returncode, done.stdout.decode()) == (0, f"{first}\n{api_reply('One', first, 'Two')}\n{first}\n")
+    assert b"maximum context length is 200" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "message"),
+    [
+        (["run", "no-such-model", "Hi"], b"", "cannot find the model"),
+        (["run", DATA / "llama.npz", "Hi"], b"", "GGUF"),
+        (["run", LLAMA], b" \n", "the prompt is empty"),
+        (["run", LLAMA], b"\x89PNG\xff", "not text"),
+        (["run", LLAMA, "x" * 100, "--context", "50"], b"", "maximum context length is 50"),
+        (["run", LLAMA, "Hi", "--kv", "q4"], b"", "k8v4, k8v8, f16"),
+        (["run", "no-such-model", "Hi", "--temperature", "-1"], b"", "temperature"),
+        (["run", LLAMA, "Hi", "--chat-template", "nowhere.jinja"], b"", "nowhere.jinja"),
+        (["run", "smollm2-1.7b", "Hi"], b"", "HF_HUB_OFFLINE"),
+    ],
+)
+def test_bad_input_gives_one_line(arguments, stdin, message):
+    code, out, err = command(*arguments, stdin=stdin, HF_HUB_OFFLINE=1)
+    assert (code, out) == (1, "")
+    assert re.search(f"^error: .*{message}.*\n\\Z", err, re.MULTILINE)
+    assert "Traceback" not in err
+
+
+def test_a_home_that_cannot_be_made():
+    code, _, err = command("run", LLAMA, "Hi", TUNEFORK_HOME=LLAMA / "home")
+    assert code == 1
+    assert re.fullmatch(r"error: cannot create .*TUNEFORK_HOME.*\n", err)
+
+
+def test_two_first_runs_at_once_and_then_damaged_code(tmp_path):
+    arguments = [*COMMAND, "run", f"{DATA / 'llama'}:q8_0", "Hello", *SEEDED]
+    options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "env": environment(TUNEFORK_HOME=tmp_path)}
+    runs = [subprocess.Popen(arguments, **options) for _ in range(2)]
+    first, second = (run.communicate()[0] for run in runs)
+    assert ([run.returncode for run in runs], first) == ([0, 0], second)
+    assert not list(tmp_path.rglob("*.part"))
+
+    objects = {path: path.read_bytes() for path in sorted(tmp_path.glob("kernels/*.bin"))}
+    for n, (path, code) in enumerate(objects.items()):
+        flipped = code[:150] + bytes([code[150] ^ 1]) + code[151:]
+        path.write_bytes([code[: len(code) // 2], b"", flipped, list(objects.values())[n - 1]][n % 4])
+    assert subprocess.run(arguments, **options).stdout == first
+    assert all(path.read_bytes() == code for path, code in objects.items() if "Pack" not in path.name)
+
+
+@POSIX
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_an_interrupted_first_run_leaves_nothing_half_written(tmp_path, number, code):
+    import psutil
+
+    variables = environment(TUNEFORK_HOME=tmp_path, TUNEFORK_TUNE_SECONDS=50)
+    with subprocess.Popen([*COMMAND, "run", LLAMA, "Hi"], stderr=subprocess.PIPE, text=True, env=variables) as run:
+        next(line for line in run.stderr if line.startswith("Tuning") and "%" in line)
+        children = psutil.Process(run.pid).children()
+        run.send_signal(number)
+        assert "Traceback" not in run.stderr.read()
+    assert (run.returncode, [child.is_running() for child in children]) == (code, [False])
+    assert not [*tmp_path.rglob("*.part"), *tmp_path.glob("profiles/*.json")]
+
+
+def test_tune_shows_each_kernel_against_its_limit(tmp_path):
+    code, table, _ = command("tune", LLAMA, TUNEFORK_HOME=tmp_path, TUNEFORK_TUNE_SECONDS=10)
+    assert code == 0
+    assert re.search(r"attention k8v4 4x16, 1 row +[\d.]+ +[\d.]+ +\d+% +queries=", table)
+    _, out, err = command("tune", LLAMA, "--json", TUNEFORK_HOME=tmp_path)
+    profile = json.loads(out)
+    assert "Tuning" not in err
+    assert profile["engine"].startswith(tunefork.__version__)
+    assert profile["reason"] == "first use"
+    assert all(choice["title"] in table for choice in profile["choices"].values())
+
+
+def test_importing_the_package_is_light():
+    check = "import sys, tunefork; assert not {'numpy', 'llvmlite'} & set(sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check]).returncode == 0

@@ -1,0 +1,149 @@
+"""A real server on loopback, driven by OpenAI's own client and by hand."""
+
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import httpx
+import openai
+import pytest
+from tiny import LLAMA, random_tokens
+
+import tunefork
+
+SERVE = [sys.executable, "-m", "tunefork", "serve", str(LLAMA), "--draft", "off", "--context", "4000000"]
+KEY = {"Authorization": "Bearer secret"}
+SEEDED = {"model": "any", "seed": 5, "temperature": 1.0, "max_tokens": 16, "extra_body": {"ignore_eos": True}}
+ENDLESS = {"prompt": "Hi", "ignore_eos": True}
+
+
+@contextmanager
+def serving():
+    with subprocess.Popen([*SERVE, "--port", "0", "--api-key", "secret"], stderr=subprocess.PIPE, text=True) as server:
+        try:
+            yield server, next(line for line in server.stderr if line.startswith("Listening")).split()[-1]
+        finally:
+            server.terminate()
+        assert "Traceback" not in server.stderr.read()
+
+
+@pytest.fixture(scope="module")
+def url():
+    with serving() as (_, url):
+        yield url
+
+
+@pytest.fixture
+def client(url):
+    with httpx.Client(trust_env=False) as transport:
+        yield openai.OpenAI(base_url=f"{url}/v1", api_key="secret", max_retries=0, timeout=60, http_client=transport)
+
+
+@pytest.fixture
+def http(url):
+    with httpx.Client(base_url=url, headers=KEY, timeout=60, trust_env=False) as http:
+        yield http
+
+
+def test_health_needs_no_key_and_completions_do(http):
+    assert http.get("/health", headers={"Authorization": ""}).json() == {"status": "ok", "model": "llama"}
+    for wrong in (b"", b"Bearer secre", b"Basic secret", b"Bearer \xff"):
+        assert http.post("/v1/completions", json={"prompt": "Hi"}, headers={b"Authorization": wrong}).status_code == 401
+    assert http.get("/v1/nothing").json()["error"]["message"] == "Not Found"
+
+
+def test_a_completion_with_exact_usage_and_a_reused_prefix(client):
+    prompt = random_tokens(300)
+    with tunefork.load(LLAMA) as engine:
+        expected = engine.complete(prompt, seed=5, temperature=1.0, max_tokens=16, ignore_eos=True).text
+    client.completions.create(prompt=prompt[:200], model="any", max_tokens=1)
+    reply = client.completions.create(prompt=prompt, **SEEDED)
+    assert (reply.model, reply.choices[0].text, reply.choices[0].finish_reason) == ("llama", expected, "length")
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.total_tokens) == (300, 16, 316)
+    assert reply.usage.prompt_tokens_details.cached_tokens == reply.timings["cache_n"] == 200
+    assert reply.timings.keys() == {"cache_n", "prompt_n", "prompt_ms", "predicted_n", "predicted_ms", "queue_ms"}
+
+
+def test_a_stream_adds_up_to_the_whole_reply(client):
+    whole = client.completions.create(prompt=["Hello"], **SEEDED)
+    *chunks, totals = client.completions.create(
+        prompt="Hello", stream=True, stream_options={"include_usage": True}, **SEEDED
+    )
+    assert "".join(chunk.choices[0].text for chunk in chunks) == whole.choices[0].text
+    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
+    assert (totals.choices, totals.usage.completion_tokens) == ([], 16)
+
+
+def test_requests_that_arrive_together_get_their_own_replies(client):
+    def ask(seed):
+        return client.completions.create(prompt=random_tokens(50, seed), **SEEDED).choices[0].text
+
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(ask, range(6))) == [ask(seed) for seed in range(6)]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (b"", "not valid JSON"),
+        (b"\xff\xfe\xfd", "not valid JSON"),
+        pytest.param(b"[" * 100_000, "not valid JSON", id="deep"),
+        (b"[]", "a JSON object"),
+        (b'{"prompt": "Hi", "temperature": NaN}', "temperature"),
+        ({}, "prompt: Field required"),
+        ({"prompt": 5}, "prompt must be"),
+        ({"prompt": []}, "empty"),
+        ({"prompt": [260], "stream": True}, "from 0 to 259"),
+        ({"prompt": [1, "a"]}, "a token id"),
+        ({"prompt": ["a", "b"]}, "batch"),
+        ({"prompt": "Hi", "max_tokens": "3"}, "max_tokens"),
+        ({"prompt": "Hi", "max_tokens": 0}, "max_tokens"),
+        ({"prompt": "Hi", "logit_bias": {"x": 1}}, "logit_bias"),
+        ({"prompt": "Hi", "stop": {"a": 1}}, "stop"),
+        ({"prompt": "Hi", "n": 2}, "n is not supported"),
+        ({"prompt": "Hi", "logprobs": 0}, "logprobs is not supported"),
+    ],
+)
+def test_bad_requests_get_400(http, body, message):
+    response = http.post("/v1/completions", content=body if isinstance(body, bytes) else json.dumps(body))
+    assert response.status_code == 400
+    assert message in response.json()["error"]["message"]
+
+
+def test_overflow_gets_the_customary_error(client, http):
+    response = http.post("/v1/completions", json={"prompt": [1] * 4_000_000})
+    assert (response.status_code, response.json()["error"]["code"]) == (400, "context_length_exceeded")
+    assert http.post("/v1/completions", content=b" " * (33 << 20)).status_code == 413
+
+
+def test_awkward_but_valid_bodies(http):
+    body = b'\xef\xbb\xbf{"prompt": "a\\ud800", "max_tokens": 1, "stop": null, "n": 1, "echo": false, "user": "x"}'
+    assert http.post("/v1/completions", content=body).json()["usage"]["prompt_tokens"] == 4
+
+
+def test_a_client_that_leaves_frees_the_engine(http):
+    with http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as stream:
+        next(stream.iter_lines())
+    with pytest.raises(httpx.ReadTimeout):
+        http.post("/v1/completions", json=ENDLESS, timeout=0.5)
+    assert http.post("/v1/completions", json={"prompt": "Hi", "max_tokens": 1}).status_code == 200
+
+
+def test_a_port_in_use(url):
+    done = subprocess.run([*SERVE, "--port", url.rsplit(":", 1)[1]], capture_output=True, text=True, timeout=60)
+    assert done.returncode == 1
+    assert done.stderr.startswith("error: cannot listen on 127.0.0.1:")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+def test_stopping_the_server_fails_a_stream_visibly():
+    with serving() as (server, url), httpx.Client(base_url=url, headers=KEY, timeout=60, trust_env=False) as http:
+        with http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as stream:
+            lines = filter(None, stream.iter_lines())
+            next(lines)
+            server.terminate()
+            *_, last = lines
+        server.wait(60)
+    assert json.loads(last.removeprefix("data: "))["error"]["message"] == "the server is stopping"

@@ -1,0 +1,140 @@
+"""Every kernel against the NumPy reference, on this chip and on the portable path, at odd sizes."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from plans import floats, run, stored, variants
+
+from tunefork.kernels.cpu.attention import AttentionKernel
+from tunefork.kernels.cpu.heads import Heads
+from tunefork.kernels.cpu.matmul import ROW_CLASSES, MatMulKernel
+from tunefork.ops import nodes
+from tunefork.ops.nodes import Input, Weight
+from tunefork.quant import types
+from tunefork.quant.kv import CODECS
+
+ROUNDED = 0.02  # where a result is rounded to codes, a value at a boundary may go either way
+EACH_TYPE = pytest.mark.parametrize("kind", types.TENSOR_TYPES, ids=repr)
+
+
+def product(kind, outputs, columns, name="w"):
+    x = Input("x", columns)
+    return nodes.MatMul(nodes.Quantize(x) if kind.quantized else x, Weight(name, kind, (outputs, columns)))
+
+
+def odd_columns(kind):
+    """More than one panel, and not a whole number of them."""
+    return {1: 75, 32: 32 * 19, 256: 256 * 3}[kind.block]
+
+
+def attention(head_dim, kv_heads, group, rope=False):
+    angles = nodes.Angles(tuple(10000 ** (-n / head_dim) for n in range(0, head_dim, 2))) if rope else None
+    cache = nodes.CacheWrite(Input("k", kv_heads * head_dim), Input("v", kv_heads * head_dim), 0, head_dim, angles)
+    return nodes.Attention(Input("q", kv_heads * group * head_dim), cache, 2 * head_dim**-0.5, angles)
+
+
+@EACH_TYPE
+def test_matmul_gives_the_same_right_rows_at_every_row_count(kind, team):
+    op = product(kind, 45, odd_columns(kind))
+    assert np.array_equal(run(op, team, [1, 2, 3, 7, 13]), run(op, team, [26]))
+
+
+@EACH_TYPE
+@pytest.mark.parametrize("row_class", ROW_CLASSES)
+def test_every_matmul_variant(kind, row_class, host_team):
+    op, rows = product(kind, 125, odd_columns(kind)), [{1: 1, 2: 2, 8: 7}.get(row_class, 23)]
+    kernel = MatMulKernel(kind, 125, op.x.width, row_class).with_defaults()
+    default = run(op, host_team, rows)
+    for knobs in variants(kernel):
+        assert np.array_equal(run(op, host_team, rows, choices={kernel.key: knobs}), default), knobs
+
+
+@pytest.mark.parametrize("kind", [types.F16, types.Q4_0, types.Q6_K], ids=repr)
+def test_fused_matmuls(kind, team):
+    op = product(kind, 96, odd_columns(kind))
+    gated = replace(op, gate=Weight("gate", kind, op.weight.shape))
+    run(gated, team, [1, 11])
+    run(replace(gated, quantize=True), team, [1, 11], tolerance=ROUNDED)
+    run(replace(product(kind, 45, odd_columns(kind)), residual=Input("residual", 45)), team, [1, 256])
+
+
+@pytest.mark.parametrize("kind", [kind for kind in types.TENSOR_TYPES if kind.quantized], ids=repr)
+@pytest.mark.parametrize("byte", [0x80, 0xFF, 0x7F])
+def test_the_largest_codes_do_not_overflow(kind, byte, team):
+    op = product(kind, 8, 256, name=f"extreme {byte}")
+    blocks = stored(op.weight).reshape(-1, kind.block_bytes)
+    start, end = {"Q6_K": (0, -2), "Q4_0": (2, None), "Q5_0": (2, None), "Q8_0": (2, None)}.get(kind.name, (4, None))
+    blocks[:, start:end] = byte
+    run(op, team, [1, 1], inputs={"x": np.float32([[1] * 256, [-1] * 256])}, tolerance=1e-4)
+
+
+@EACH_TYPE
+def test_embeddings_match_the_gguf_dequantizer(kind, team):
+    table = Weight("table", kind, (21, odd_columns(kind)))
+    tokens = [20, 0, 7, 8, 13, 20]
+    assert np.allclose(run(nodes.Embed(table), team, [6], tokens=tokens), floats(table)[tokens], rtol=1e-6, atol=1e-8)
+
+
+@pytest.mark.parametrize("width", [1, 7, 32, 100, 960])
+def test_row_kernels(width, team):
+    x, y = Input("x", width), Input("y", width)
+    norm = nodes.RmsNorm(x, Weight("gain", types.F32, (width,)), 1e-5)
+    for op in (norm, nodes.Add(x, y), nodes.SwiGlu(x, y), nodes.Select(x)):
+        run(op, team, [1, 5])
+    if width % 32 == 0:
+        run(nodes.Quantize(x), team, [5])
+        run(replace(norm, quantize=True), team, [5], tolerance=ROUNDED)
+
+
+def test_extreme_inputs_stay_finite(team):
+    extremes = np.resize(np.float32([0, 1e4, -1e4, 88, -88, 1e-30, 200, -200]), (1, 32))
+    run(nodes.SwiGlu(Input("x", 32), Input("y", 32)), team, [1], inputs={"x": extremes})
+    run(product(types.Q4_0, 8, 32), team, [1], inputs={"x": np.zeros((1, 32), np.float32)})
+    for codec in CODECS:
+        zeros = np.zeros((40, 16), np.float32)
+        run(attention(16, 1, 1), team, [39, 1], codec, inputs={"q": zeros, "k": zeros, "v": zeros})
+
+
+@pytest.mark.parametrize("head_dim", [2, 10, 64])
+def test_rope(head_dim, team):
+    angles = nodes.Angles(tuple(10000 ** (-n / head_dim) for n in range(0, head_dim, 2)))
+    run(angles, team, [1, 256, 256])
+    run(nodes.Rope(Input("x", 3 * head_dim), angles), team, [1, 256, 256])
+
+
+@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize(("head_dim", "kv_heads", "group"), [(64, 2, 3), (10, 3, 1), (80, 1, 7), (128, 1, 2)])
+def test_attention_gives_the_same_right_rows_in_any_chunks(codec, head_dim, kv_heads, group, team):
+    op = attention(head_dim, kv_heads, group, rope=True)
+    stepwise = run(op, team, [1, 2, 30, 1, 255, 220, 7, 1, 250, 250, 3, 1, 16, 1], codec, tolerance=0.03)
+    assert np.array_equal(stepwise, run(op, team, [256, 256, 256, 256, 14], codec, tolerance=None))
+
+
+@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("prefill", [False, True])
+def test_every_attention_variant(codec, prefill, host_team):
+    op, chunks = attention(48, 1, 6), [256, 250, 13, 1, 2]
+    kernel = AttentionKernel(Heads(CODECS[codec], 48, 1, 6), prefill).with_defaults()
+    default = run(op, host_team, chunks, codec, tolerance=0.03)
+    for knobs in variants(kernel):
+        assert np.array_equal(run(op, host_team, chunks, codec, {kernel.key: knobs}, tolerance=None), default), knobs
+
+
+@pytest.mark.parametrize(("codec", "tolerance"), [("f16", 1e-3), ("k8v8", 0.03), ("k8v4", 0.12)])
+def test_attention_is_near_plain_float_attention(codec, tolerance, team):
+    """An oracle that knows nothing of the codecs. Each key is its query, so that dot products are at their largest."""
+    rng = np.random.default_rng(0)
+    q, v = rng.standard_normal((2, 200, 64), np.float32)
+    q[0], q[1], q[2] = 0, np.eye(64)[0] * 8, np.eye(64)[5] * -8  # rotated, every code of these is at its bound
+    op = replace(attention(64, 1, 1), scale=0.05)
+    weights = np.tril(np.exp(0.05 * q @ q.T))
+    expected = weights / weights.sum(-1, keepdims=True) @ v
+    actual = run(op, team, [200], codec, tolerance=None, inputs={"q": q, "k": q, "v": v})
+    assert np.linalg.norm(actual - expected) < tolerance * np.linalg.norm(expected)
+    assert np.abs(actual - expected)[:3].max() < 3 * tolerance
+
+
+def test_quantized_attention_output(team):
+    run(replace(attention(16, 4, 3), quantize=True), team, [40, 1], tolerance=0.03)  # one piece a row
+    run(replace(attention(16, 3, 2), quantize=True), team, [40, 1], tolerance=0.03)  # one for each KV head

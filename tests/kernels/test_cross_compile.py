@@ -1,0 +1,81 @@
+"""An undefined symbol would abort the process when its kernel loads. None is registered, so none may appear."""
+
+import importlib
+import inspect
+import pkgutil
+from dataclasses import dataclass, replace
+
+import lief
+import pytest
+
+import tunefork.kernels.cpu
+from tunefork.devices.cpu.code import compile_kernel
+from tunefork.kernels.cpu import attention, elementwise, heads, limits, matmul, pack, rope, sample, team
+from tunefork.kernels.cpu.formats import Matrix
+from tunefork.kernels.cpu.kernel import Kernel
+from tunefork.lang.target import Target
+from tunefork.lang.values import FLOATS, intrinsic
+from tunefork.quant.kv import CODECS
+from tunefork.quant.types import TENSOR_TYPES
+
+TARGETS = {
+    "windows-x64": Target("x86_64-pc-windows-msvc-elf"),
+    "windows-x64-avx2": Target("x86_64-pc-windows-msvc-elf", "haswell", "+avx2,+fma,+f16c"),
+    "macos-arm64": Target("arm64-apple-macosx11.0.0"),
+    "baseline-x86-64": Target("x86_64-unknown-linux-gnu"),
+}
+
+
+def every_kernel():
+    for kind in TENSOR_TYPES:
+        yield from (pack.PackKernel(kind), pack.EmbedKernel(Matrix(kind, 4096, 4096)))
+        yield matmul.MatMulKernel(kind, 4096, 4096, 1, residual=True).with_defaults()
+        yield matmul.MatMulKernel(kind, 4096, 4096, matmul.ROW_CLASSES[-1], gated=True, quantize=True).with_defaults()
+    yield replace(matmul.MatMulKernel(TENSOR_TYPES[-1], 4096, 4096, 8), tiles=2, rows=4)  # the most registers spilled
+    for codec in CODECS.values():
+        shape = heads.Heads(codec, 128, 8, 4)
+        yield from (
+            heads.CacheWriteKernel(shape, True),
+            heads.QueryKernel(shape, True, 0.1),
+            heads.MergeKernel(shape, True),
+        )
+        yield from (attention.AttentionKernel(shape, prefill).with_defaults() for prefill in (False, True))
+    for kernel in (elementwise.CopyKernel, elementwise.SelectKernel, elementwise.AddKernel, elementwise.SwiGluKernel):
+        yield kernel(4096)
+    yield from (elementwise.RmsNormKernel(4096, True, 1e-5), rope.AnglesKernel(128), rope.RopeKernel(4096, 128))
+    yield from (sample.SampleKernel(250_003), team.LeaderKernel(), team.HelperKernel())
+    yield from (limits.ReadKernel(4, 2**20, 512), limits.MultiplyKernel(True), limits.MultiplyKernel(False))
+
+
+def undefined_symbols(kernel, target):
+    binary = lief.parse(compile_kernel(kernel, target, "kernel"))
+    if isinstance(binary, lief.ELF.Binary):
+        return {symbol.name for symbol in binary.symbols if symbol.name and symbol.shndx == 0}
+    return {symbol.name for symbol in binary.symbols if symbol.numberof_sections == 0}
+
+
+def test_the_list_has_every_kind_of_kernel():
+    package = tunefork.kernels.cpu
+    modules = [importlib.import_module(f"{package.__name__}.{m.name}") for m in pkgutil.iter_modules(package.__path__)]
+    classes = {value for module in modules for _, value in inspect.getmembers(module, inspect.isclass)}
+    assert {type(kernel) for kernel in every_kernel()} == {
+        kind for kind in classes if issubclass(kind, Kernel) and not inspect.isabstract(kind)
+    }
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_no_kernel_imports_a_symbol(target):
+    found = {repr(kernel): names for kernel in every_kernel() if (names := undefined_symbols(kernel, TARGETS[target]))}
+    assert found == {}
+
+
+@dataclass(frozen=True)
+class CallsTheCLibrary(Kernel):
+    def generate(self, k):
+        x = k.scratch.load(FLOATS)
+        k.scratch.store(intrinsic(x.builder, "llvm.exp.v8f32", FLOATS, x))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_an_import_would_be_seen(target):
+    assert {name.lstrip("_") for name in undefined_symbols(CallsTheCLibrary(), TARGETS[target])} == {"expf"}

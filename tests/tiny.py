@@ -1,0 +1,33 @@
+"""Tiny Llama models in GGUF: one from llama.cpp's converter, and copies of it with changes."""
+
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+DATA = Path(__file__).parent / "data"
+LLAMA = DATA / "llama.gguf"
+VOCABULARY, END_OF_TURN = 260, 259
+
+
+def rewritten(path, settings=None, tensors=None, quantize=None):
+    """`LLAMA` with some settings and tensors replaced, or dropped where they are None."""
+    reader, writer = gguf.GGUFReader(LLAMA), gguf.GGUFWriter(path, "llama")
+    fields = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    for key, value in (fields | (settings or {})).items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    arrays = {tensor.name: gguf.dequantize(tensor.data, tensor.tensor_type) for tensor in reader.tensors}
+    for name, array in (arrays | (tensors or {})).items():
+        if array is not None:
+            kind = gguf.GGMLQuantizationType[quantize if quantize and array.ndim == 2 else "F32"]
+            writer.add_tensor(name, gguf.quantize(array.astype(np.float32), kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def random_tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, count).tolist()
