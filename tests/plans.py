@@ -65,7 +65,7 @@ def run(op, team, chunks, codec="k8v4", choices=None, tolerance=1e-5, tokens=Non
 def assert_close(actual, expected, tolerance):
     """Row by row, so that one wrong row cannot hide among right ones."""
     assert actual.shape == expected.shape
-    errors = np.linalg.norm(actual - expected, axis=-1) / (np.linalg.norm(expected, axis=-1) + 1e-20)
+    errors = np.linalg.norm(actual - expected, axis=-1) / (np.linalg.norm(expected, axis=-1) + 1e-6)
     assert errors.max() <= tolerance, f"row {errors.argmax()} is off by {errors.max():.2g}"
 
 

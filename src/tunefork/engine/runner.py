@@ -55,10 +55,10 @@ class Runner:
     ) -> Iterator[Event]:
         prompt_length, started = len(tokens), time.perf_counter()
         with self._stepping:
-            reused = self._claim(tokens)
+            reached = reused = self._claim(tokens)
         first_token_at, count, ended = started, 0, False
         while count < limit and not ended:
-            token = self._advance(tokens, sampler.draw())
+            reached, token = self._advance(tokens, reached, sampler.draw())
             if token is None:
                 yield Stepped()
                 continue
@@ -81,14 +81,19 @@ class Runner:
             self._owner = tokens
         return len(self._cache)
 
-    def _advance(self, tokens: list[int], draw: Draw) -> int | None:
-        """Run one step. If it reaches the sequence's end, return the next token."""
+    def _advance(self, tokens: list[int], reached: int, draw: Draw) -> tuple[int, int | None]:
+        """Get a step further than `reached`. Returns how far that is and, at the sequence's end, the next token.
+
+        What was displaced is recomputed without a pause, or two long prompts could undo each other for ever.
+        """
         with self._stepping:
             start = self._claim(tokens)
-            chunk = tokens[start : start + self.model.executor.most_rows]
-            reaches_end = start + len(chunk) == len(tokens)
-            self._step(chunk, int(reaches_end), draw)
-            return int(self.model.executor.output("token")[0, 0]) if reaches_end else None
+            reached = max(reached, start)  # another request may have left more of this one's prefix
+            while start <= reached:
+                chunk = tokens[start : start + self.model.executor.most_rows]
+                self._step(chunk, int(start + len(chunk) == len(tokens)), draw)
+                start += len(chunk)
+            return start, int(self.model.executor.output("token")[0, 0]) if start == len(tokens) else None
 
     def _step(self, tokens: list[int], wanted: int, draw: Draw) -> None:
         executor, pages = self.model.executor, self._cache.pages_for(len(tokens))
