@@ -1,6 +1,7 @@
 """Notices and progress bars. They go to stderr, so that stdout holds only the reply."""
 
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -15,7 +16,7 @@ def format_bytes(count: float) -> str:
 
 @contextmanager
 def progress(title: str, total: float) -> Iterator[Callable[[float], None]]:
-    """Yield a function that advances a bar. Away from a terminal, each quarter is one plain line."""
+    """Yield a function that advances a bar. Away from a terminal, each quarter of a long job is a line."""
     if sys.stderr.isatty():
         from rich.console import Console
         from rich.markup import escape
@@ -26,12 +27,12 @@ def progress(title: str, total: float) -> Iterator[Callable[[float], None]]:
             yield lambda amount: bar.advance(task, amount)
         return
 
-    done, quarters = 0.0, 0
+    done, quarters, start = 0.0, 0, time.monotonic()
 
     def advance(amount: float) -> None:
         nonlocal done, quarters
         done += amount
-        if quarters < (reached := int(4 * done / max(total, 1e-9))) < 4:
+        if quarters < (reached := int(4 * done / max(total, 1e-9))) < 4 and time.monotonic() - start > 1:
             quarters = reached
             say(f"{title}: {done / total:.0%}")
 

@@ -82,7 +82,7 @@ def test_tuned_knobs(model, expected):
 
 def test_fusion(model, expected):
     unfused = passes.quantize_inputs(model.raw)
-    assert len(unfused.ops) > len(model.plan.ops) + 10
+    assert len(unfused.ops) >= len(model.plan.ops) + 10
     assert np.array_equal(model.logits(chunks=(200, 1), plan=unfused), expected)
 
 

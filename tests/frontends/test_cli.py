@@ -6,7 +6,9 @@ import re
 import signal
 import subprocess
 import sys
+import time
 
+import psutil
 import pytest
 from tiny import DATA, LLAMA
 
@@ -116,12 +118,12 @@ def test_two_first_runs_at_once_and_then_damaged_code(tmp_path):
 @POSIX
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_an_interrupted_first_run_leaves_nothing_half_written(tmp_path, number, code):
-    import psutil
-
     variables = environment(TUNEFORK_HOME=tmp_path, TUNEFORK_TUNE_SECONDS=50)
     with subprocess.Popen([*COMMAND, "run", LLAMA, "Hi"], stderr=subprocess.PIPE, text=True, env=variables) as run:
-        next(line for line in run.stderr if line.startswith("Tuning") and "%" in line)
-        children = psutil.Process(run.pid).children()
+        next(line for line in run.stderr if line.startswith("Tuning"))
+        while not (children := psutil.Process(run.pid).children()):
+            time.sleep(0.1)
+        time.sleep(1)
         run.send_signal(number)
         assert "Traceback" not in run.stderr.read()
     assert (run.returncode, [child.is_running() for child in children]) == (code, [False])
@@ -129,7 +131,7 @@ def test_an_interrupted_first_run_leaves_nothing_half_written(tmp_path, number, 
 
 
 def test_tune_shows_each_kernel_against_its_limit(tmp_path):
-    code, table, _ = command("tune", LLAMA, TUNEFORK_HOME=tmp_path, TUNEFORK_TUNE_SECONDS=10)
+    code, table, _ = command("tune", LLAMA, TUNEFORK_HOME=tmp_path, TUNEFORK_TUNE_SECONDS=20)
     assert code == 0
     assert re.search(r"attention k8v4 4x16, 1 row +[\d.]+ +[\d.]+ +\d+% +queries=", table)
     _, out, err = command("tune", LLAMA, "--json", TUNEFORK_HOME=tmp_path)

@@ -18,6 +18,8 @@ KEY = {"Authorization": "Bearer secret"}
 SEEDED = {"model": "any", "seed": 5, "temperature": 1.0, "max_tokens": 16, "extra_body": {"ignore_eos": True}}
 ENDLESS = {"prompt": "Hi", "ignore_eos": True}
 
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # how the SDK marks the Completions API
+
 
 @contextmanager
 def serving():

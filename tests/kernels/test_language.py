@@ -43,7 +43,8 @@ def apply(name, values, team, dtype=np.float32):
 def test_exp2(name, error, team):
     x = np.linspace(-125, 126, 100_001, dtype=np.float32)
     assert np.abs(apply(name, x, team) / np.exp2(x.astype(float)) - 1).max() < error
-    assert apply(name, np.float32([0, -127, -1e30, -np.inf, np.nan]), team).tolist() == [1, 0, 0, 0, 0]
+    assert apply(name, np.float32([0, -127, -1e30, -np.inf]), team).tolist() == [1, 0, 0, 0]
+    assert np.isnan(apply(name, np.float32([np.nan]), team))
 
 
 def test_sine(team):

@@ -36,7 +36,7 @@ class Portable:
         return intrinsic(self._builder, "llvm.fma.v8f32", FLOATS, a, b, c) if self._has_fma else a * b + c
 
     def round(self, x: Value) -> Value:
-        """The nearest integers, ties to even, for magnitudes under 2**22."""
+        """The nearest integers, ties to even, for magnitudes under 2**22. NaN gives some integer."""
         return (x + ROUNDER).view(INTS) - x.like(ROUNDER).view(INTS)
 
     def from_half(self, bits: Value) -> Value:
@@ -48,12 +48,12 @@ class Portable:
         return ((magnitude < 0x400).pick(subnormal, normal) | (wide & 0x8000) << 16).view(FLOATS)
 
     def to_half(self, x: Value) -> Value:
-        """Floats as the bits of the nearest finite halves."""
+        """Floats as the bits of the nearest finite halves. NaN stays NaN."""
         magnitude = abs(x).min(LARGEST_HALF)
         bits = magnitude.view(INTS)
         normal = (bits - (112 << 23) + 0xFFF + (bits >> 13 & 1)) >> 13
         rounded = (magnitude < 2.0**-14).pick(self.round(magnitude * 2.0**24), normal)
-        return (rounded | x.view(INTS) >> 16 & 0x8000).to(vector(I16))
+        return (x.equals(x).pick(rounded, 0x7E00) | x.view(INTS) >> 16 & 0x8000).to(vector(I16))
 
     def narrow(self, parts: list[Value]) -> Value:
         """Four vectors of integers from -128 to 127 as one vector of bytes, in order."""

@@ -48,8 +48,8 @@ def sqrt(x: Value) -> Value:
 
 
 def exp2(k: Builder, x: Value, *, rough: bool = False) -> Value:
-    """2**x for x up to 127. It is exactly 0 from -127 down, and for NaN."""
-    x = x.max(-127.0)
+    """2**x for x up to 127. It is exactly 0 from -127 down."""
+    x = k.floats(-127.0).max(x)
     shifted = x + ROUNDER
     power = _polynomial(k, x - (shifted - ROUNDER), _EXP2_ROUGH if rough else _EXP2)
     return (power.view(INTS) + (shifted.view(INTS) << 23)).view(FLOATS)

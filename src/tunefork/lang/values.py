@@ -125,13 +125,15 @@ class Value:
         return Value(self.builder, self.builder.select(self.node, yes.node, yes.like(no).node))
 
     def max(self, other: Operand) -> Value:
+        """If either is NaN, this and `min` give `other`."""
         return (self > other).pick(self, other)
 
     def min(self, other: Operand) -> Value:
         return (self < other).pick(self, other)
 
     def clamp(self, low: Operand, high: Operand) -> Value:
-        return self.max(low).min(high)
+        """NaN stays NaN."""
+        return self.like(high).min(self.like(low).max(self))
 
     def any(self) -> Value:
         return ~self.view(ir.IntType(self.type.count)).equals(0)

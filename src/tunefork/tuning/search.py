@@ -21,8 +21,9 @@ from tunefork.tuning.profile import Choice
 from tunefork.tuning.trial import Trial, measure_limits
 
 _LEAST_GAIN = 0.01
-_FEWEST_PAIRS, _MOST_PAIRS = 4, 24
-_STANDARD_ERRORS = 2.5
+_CHECK_SECONDS = 0.4  # kept back for each kernel, so that even the least important is checked and timed
+_OUTLIER = 0.15  # a sample further than this from the median was probably interrupted
+_T_VALUES = {5: 3.75, 10: 2.82, 20: 2.54, 40: 2.43}  # by pairs timed: Student's t that luck reaches 1% of the time
 
 
 @dataclass(frozen=True)
@@ -37,20 +38,19 @@ class Job:
 def is_faster(time_challenger: Callable[[], float], time_holder: Callable[[], float], deadline: float) -> bool:
     """Time the two in turns, until the gain is clearly more than the noise, or clearly is not."""
     gains: list[float] = []
-    while len(gains) < _MOST_PAIRS and (len(gains) < _FEWEST_PAIRS or time.monotonic() < deadline):
-        if len(gains) % 2:  # neither always goes first
-            gains.append(math.log(time_holder() / time_challenger()))
-        else:
-            gains.append(-math.log(time_challenger() / time_holder()))
-        if max(gains) < -0.05 and len(gains) >= 2:
+    while len(gains) < max(_T_VALUES):
+        order = (time_holder, time_challenger)[:: 1 if len(gains) % 2 else -1]  # neither always goes first
+        seconds = {timer: timer() for timer in order}
+        gains.append(math.log(seconds[time_holder] / seconds[time_challenger]))
+        if len(gains) >= 2 and max(gains) < -0.05:
             return False
-        if len(gains) >= _FEWEST_PAIRS:
-            gain = statistics.median(gains)
-            spread = max(1.5 * statistics.median(abs(x - gain) for x in gains), _LEAST_GAIN)  # robust to outliers
-            noise = _STANDARD_ERRORS * spread / math.sqrt(len(gains))
-            if gain > max(noise, _LEAST_GAIN):
+        if len(gains) in _T_VALUES:
+            middle = statistics.median(gains)
+            clipped = [min(max(gain, middle - _OUTLIER), middle + _OUTLIER) for gain in gains]
+            gain, error = statistics.mean(clipped), statistics.stdev(clipped) / math.sqrt(len(gains))
+            if gain > max(_T_VALUES[len(gains)] * error, _LEAST_GAIN):
                 return True
-            if gain + noise < 2 * _LEAST_GAIN:
+            if gain + error < _LEAST_GAIN or time.monotonic() > deadline:
                 return False
     return False
 
@@ -98,8 +98,8 @@ def main() -> None:
         for index, problem in enumerate(job.problems):
             if (now := time.monotonic()) > end:
                 return
-            # Time follows the root of importance: most of a kernel's gain comes from its first few candidates.
-            share = problem.importance**0.5 / sum(later.importance**0.5 for later in job.problems[index:])
+            share = problem.importance / sum(later.importance for later in job.problems[index:])
+            spare = end - now - _CHECK_SECONDS * len(job.problems[index:])
             report(trying=repr(problem.kernel))
             trial = Trial(problem, team)
             if not trial.is_right(problem.kernel):
@@ -108,7 +108,7 @@ def main() -> None:
             best, tried = search(
                 problem.kernel,
                 trial,
-                now + share * (end - now),
+                time.monotonic() + share * spare,
                 job.crashed,
                 lambda kernel: report(trying=repr(kernel)),
             )

@@ -18,7 +18,7 @@ from tunefork.tuning.profile import Choice, Profile, read_profile
 from tunefork.version import __version__
 from tunefork.weights.checkpoint import Checkpoint
 
-_DEFAULT_SECONDS = 50.0  # with the kernels that have no knobs still to compile, a first use stays under a minute
+_DEFAULT_SECONDS = 54.0  # with the kernels that have no knobs still to compile, a first use stays under a minute
 
 
 def budget_seconds() -> float:
@@ -89,7 +89,10 @@ def _search(
     with progress(
         f"Tuning {len(problems)} kernels for this CPU, at most {seconds:.0f} s ({reason})", len(problems)
     ) as advance:
-        limits, found = supervise(problems, team.target, team.threads, seconds, lambda: advance(1))
+        deadline = time.monotonic() + seconds
+        for problem in problems:  # these are needed whatever the search finds, so they go first
+            team.code.address(problem.kernel)
+        limits, found = supervise(problems, team.target, team.threads, deadline - time.monotonic(), lambda: advance(1))
     if len(found) < len(problems):
         say(f"{len(problems) - len(found)} kernels keep their defaults; `tunefork tune --again` searches anew.")
     return limits, {p.kernel.key: Choice(p.title, p.kernel.knobs) for p in problems} | found

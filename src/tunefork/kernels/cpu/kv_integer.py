@@ -54,8 +54,9 @@ class IntegerTiles(Tiles):
     _rotate = restore  # the rotation is its own inverse
 
     def write(self, k: Builder, tile: Pointer, slot: Value, key: list[Value], value: list[Value]) -> None:
-        key = self._rotate(k, key)
-        stored = k.chip.to_half(_least_scale(key, kv.KEYS) * (1 + 2**-10) + kv.LEAST_HALF)
+        key, value = self._rotate(k, key), self._rotate(k, value)
+        broken = maths.total(*key, *value) * 0.0  # codes would hide a NaN; in the key's scale it reaches the logits
+        stored = k.chip.to_half(_least_scale(key, kv.KEYS) * (1 + 2**-10) + kv.LEAST_HALF + broken)
         tile.store(stored.lane(0), 2 * slot)
         scale = k.chip.from_half(stored)
         for index, x in enumerate(key):
@@ -63,7 +64,7 @@ class IntegerTiles(Tiles):
             quads = codes.to(vector(I8)).view(vector(INTS.element, 2))
             for quad in range(2):
                 (tile + 4 * slot).store(quads.lane(quad), _SCALES + 4 * TILE * (2 * index + quad))
-        self._write_value(k, tile, slot, self._rotate(k, value))
+        self._write_value(k, tile, slot, value)
 
     def _write_value(self, k: Builder, tile: Pointer, slot: Value, value: list[Value]) -> None:
         least, largest = self.codec.value_codes
@@ -134,7 +135,8 @@ class IntegerTiles(Tiles):
             store_vectors(weights + tile * TILE_FLOATS, scaled)
             peaks.store(a.max(b).max(c.max(d)), tile * VECTOR)
         with k.loop(tiles, step=LANES) as tile:
-            step = maths.largest_of_each(load_vectors(peaks + tile * VECTOR, LANES)).max(TINY) * (1 / kv.LARGEST_WEIGHT)
+            peak = maths.largest_of_each(load_vectors(peaks + tile * VECTOR, LANES))
+            step = peak.max(TINY) * (1 / kv.LARGEST_WEIGHT)
             steps.store(step, 4 * tile)
             inverses.store(1.0 / step, 4 * tile)
         excess = k.variable(k.floats())  # what `mix` adds too much, because it takes no zero points off
