@@ -1,0 +1,68 @@
+"""What a decode step spends outside the model: in Python, and in sampling from a vocabulary of 250,000.
+
+Usage: python scripts/overheads.py MODEL
+"""
+
+import statistics
+import sys
+import time
+
+import numpy as np
+
+from tunefork.devices.cpu.executor import Executor
+from tunefork.devices.cpu.packing import PackedWeights
+from tunefork.devices.cpu.team import Program, Team
+from tunefork.engine.api import Engine
+from tunefork.engine.loading import load_model
+from tunefork.engine.options import Options
+from tunefork.ops.batch import ADJUSTMENT, Draw, Segment
+from tunefork.ops.nodes import Input, Sample, Select
+from tunefork.ops.plan import Plan
+from tunefork.quant.kv import CODECS
+
+VOCABULARY, STEPS = 250_000, 200
+PENALTIES = np.array([(token, 1.1, 0) for token in range(0, VOCABULARY, 125)], ADJUSTMENT)
+DRAWS = {
+    "greedy": Draw(),
+    "temperature": Draw(0.7),
+    "top-p 0.9": Draw(0.7, top_p=0.9),
+    "top-k 40, top-p 0.95, min-p 0.05": Draw(0.7, 40, 0.95, 0.05),
+    "the same, with 2,000 tokens penalized": Draw(0.7, 40, 0.95, 0.05, adjustments=PENALTIES),
+}
+
+
+def step_seconds(engine: Engine, team: Team) -> float:
+    native, run = [], team.run
+
+    def timed(program: Program) -> None:
+        start = time.perf_counter()
+        run(program)
+        native.append(time.perf_counter() - start)
+
+    team.run = timed
+    timings = engine.complete(range(300, 812), max_tokens=1 + STEPS, ignore_eos=True, top_p=0.9).timings
+    team.run = run
+    step = timings.predicted_ms / 1e3 / STEPS
+    print(f"a step at depth 512: {1e3 * step:.2f} ms, {1 - sum(native[-STEPS:]) / STEPS / step:.1%} of it in Python")
+    return step
+
+
+def main(name: str) -> None:
+    model = load_model(name, Options())
+    with Engine(model) as engine:
+        step = step_seconds(engine, model.team)
+        plan = Plan({"token": Sample(Select(Input("logits", VOCABULARY)))})
+        executor = Executor(plan, PackedWeights(np.empty(0, np.uint8), {}), CODECS["f16"], model.team, {})
+        executor.feed("logits", np.random.default_rng(0).normal(0, 2, (1, VOCABULARY)).astype(np.float32))
+        for title, draw in DRAWS.items():
+            samples = []
+            for position in range(STEPS):
+                start = time.perf_counter()
+                executor.run([Segment([0], position, [], 1, draw)])
+                samples.append(time.perf_counter() - start)
+            seconds = statistics.median(samples)
+            print(f"{title}: {1e6 * seconds:.0f} us, {seconds / step:.1%} of that step")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
