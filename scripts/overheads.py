@@ -6,6 +6,8 @@ Usage: python scripts/overheads.py MODEL
 import statistics
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -31,7 +33,8 @@ DRAWS = {
 }
 
 
-def step_seconds(engine: Engine, team: Team) -> float:
+@contextmanager
+def native_times(team: Team) -> Iterator[list[float]]:
     native, run = [], team.run
 
     def timed(program: Program) -> None:
@@ -40,8 +43,13 @@ def step_seconds(engine: Engine, team: Team) -> float:
         native.append(time.perf_counter() - start)
 
     team.run = timed
-    timings = engine.complete(range(300, 812), max_tokens=1 + STEPS, ignore_eos=True, top_p=0.9).timings
+    yield native
     team.run = run
+
+
+def step_seconds(engine: Engine, team: Team) -> float:
+    with native_times(team) as native:
+        timings = engine.complete(range(300, 812), max_tokens=1 + STEPS, ignore_eos=True, top_p=0.9).timings
     step = timings.predicted_ms / 1e3 / STEPS
     print(f"a step at depth 512: {1e3 * step:.2f} ms, {1 - sum(native[-STEPS:]) / STEPS / step:.1%} of it in Python")
     return step
@@ -55,11 +63,9 @@ def main(name: str) -> None:
         executor = Executor(plan, PackedWeights(np.empty(0, np.uint8), {}), CODECS["f16"], model.team, {})
         executor.feed("logits", np.random.default_rng(0).normal(0, 2, (1, VOCABULARY)).astype(np.float32))
         for title, draw in DRAWS.items():
-            samples = []
-            for position in range(STEPS):
-                start = time.perf_counter()
-                executor.run([Segment([0], position, [], 1, draw)])
-                samples.append(time.perf_counter() - start)
+            with native_times(model.team) as samples:
+                for position in range(STEPS):
+                    executor.run([Segment([0], position, [], 1, draw)])
             seconds = statistics.median(samples)
             print(f"{title}: {1e6 * seconds:.0f} us, {seconds / step:.1%} of that step")
 

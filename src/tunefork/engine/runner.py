@@ -89,21 +89,23 @@ class Runner:
         with self._stepping:
             start = self._claim(tokens)
             reached = max(reached, start)  # another request may have left more of this one's prefix
+            token = None
             while start <= reached:
                 chunk = tokens[start : start + self.model.executor.most_rows]
-                self._step(chunk, int(start + len(chunk) == len(tokens)), draw)
                 start += len(chunk)
-            return start, int(self.model.executor.output("token")[0, 0]) if start == len(tokens) else None
+                token = self._step(chunk, int(start == len(tokens)), draw)
+            return start, token
 
-    def _step(self, tokens: list[int], wanted: int, draw: Draw) -> None:
+    def _step(self, tokens: list[int], wanted: int, draw: Draw) -> int | None:
+        """Returns the token drawn for the last row, if that is wanted."""
         executor, pages = self.model.executor, self._cache.pages_for(len(tokens))
         executor.pages.reserve(len(pages))
         executor.run([Segment(tokens, len(self._cache), pages, wanted, draw)])
-        if wanted and executor.output("token").min() < 0:
-            raise ModelError(
-                f"{self.model.name} computed logits that are not finite numbers; its weights may be damaged"
-            )
+        drawn: list[int] = executor.output("token")[:, 0].tolist() if wanted else []
+        if -1 in drawn:
+            raise ModelError(f"{self.model.name} computed logits that are not finite; its weights may be damaged")
         self._cache.extend(tokens)
+        return drawn[-1] if drawn else None
 
     def _checked(self, token_ids: Sequence[int], most: int) -> list[int]:
         if isinstance(token_ids, str | bytes) or not isinstance(token_ids, Sequence | np.ndarray):

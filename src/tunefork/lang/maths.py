@@ -20,7 +20,9 @@ _SINE = tuple((-1) ** n * math.tau ** (2 * n + 1) / math.factorial(2 * n + 1) fo
 
 def across(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
     """Combine all lanes of all vectors in a fixed order. Every lane holds the result."""
-    x = reduce(combine, vectors)
+    while len(vectors) > 1:  # a tree has a shorter critical path than a chain
+        vectors = [reduce(combine, vectors[first : first + 2]) for first in range(0, len(vectors), 2)]
+    (x,) = vectors
     for distance in (4, 2, 1):
         x = combine(x, x.shuffle(lane ^ distance for lane in range(LANES)))
     return x

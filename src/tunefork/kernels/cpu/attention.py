@@ -35,7 +35,8 @@ class AttentionKernel(Kernel):
     def with_defaults(self) -> Self:
         if self.prefill:  # a span comes from memory once, and then from cache for many queries
             return replace(self, queries=4, ahead=0)
-        return replace(self, queries=max(n for n in (1, 2, 3, 4) if self.heads.group % n == 0))
+        queries = max(n for n in (1, 2, 3, 4) if self.heads.group % n == 0)
+        return replace(self, queries=queries, width=4 if queries < 4 else 2)
 
     @property
     def space(self) -> dict[str, tuple[int, ...]]:

@@ -61,8 +61,6 @@ class _Row:
         return load_vectors(self.values + group * (4 * _GROUP), _VECTORS)
 
     def _note_maximum(self, group: Value, vectors: list[Value]) -> None:
-        while len(vectors) > 1:  # a tree has a shorter critical path than a chain
-            vectors = [a.max(b) for a, b in zip(vectors[::2], vectors[1::2])]
         self.maxima.store(maths.largest(*vectors).lane(0), 4 * group)
 
     def copy(self, logits: Pointer) -> Value:
