@@ -31,9 +31,10 @@ class Problem:
             return f"attention {self.codec} {self.op.width // self.op.cache.head_dim}x{self.op.cache.head_dim}, {rows}"
         return f"{'gated ' * bool(self.op.gate)}matmul {self.op.weight.type} {self.op.width}x{self.op.x.width}, {rows}"
 
-    @property
-    def integer(self) -> bool:
-        return self.codec.integer if isinstance(self.op, Attention) else self.op.weight.type.quantized
+    def least_seconds(self, limits: dict[str, float]) -> float:
+        integer = self.codec.integer if isinstance(self.op, Attention) else self.op.weight.type.quantized
+        rate = limits["integer_rate" if integer else "float_rate"]
+        return max(self.bytes_read / limits["bandwidth"], self.multiplies / rate)
 
     @property
     def bytes_read(self) -> int:

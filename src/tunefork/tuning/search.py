@@ -16,12 +16,14 @@ from functools import partial
 from tunefork.devices.cpu.team import Team
 from tunefork.kernels.cpu.kernel import Kernel
 from tunefork.lang.target import Target
+from tunefork.tuning.limits import Limits
 from tunefork.tuning.problems import Problem
 from tunefork.tuning.profile import Choice
-from tunefork.tuning.trial import Trial, measure_limits
+from tunefork.tuning.trial import Trial
 
 _LEAST_GAIN = 0.01
-_CHECK_SECONDS = 0.4  # kept back for each kernel, so that even the least important is checked and timed
+_CHECK_SECONDS = 0.5  # kept back for each kernel, so that even the least important is checked and timed
+_REPORTED_SAMPLES = 5
 _OUTLIER = 0.15  # a sample further than this from the median was probably interrupted
 _T_VALUES = {5: 3.75, 10: 2.82, 20: 2.54, 40: 2.43}  # by pairs timed: Student's t that luck reaches 1% of the time
 
@@ -86,6 +88,10 @@ def _neighbours(kernel: Kernel) -> list[Kernel]:
     return [variant for change in changes if (variant := kernel.tuned(change))]
 
 
+def _medians(samples: list[dict[str, float]]) -> dict[str, float]:
+    return {name: statistics.median(sample[name] for sample in samples) for name in samples[0]}
+
+
 def main() -> None:
     def report(**message: object) -> None:
         print(json.dumps(message), flush=True)
@@ -93,8 +99,7 @@ def main() -> None:
     job: Job = pickle.load(sys.stdin.buffer)
     end = time.monotonic() + job.seconds
     with Team(job.threads, job.target, keep_code=False) as team:
-        limits = measure_limits(team)
-        report(limits=limits)
+        limits, rates = Limits(team), list[dict[str, float]]()
         for index, problem in enumerate(job.problems):
             if (now := time.monotonic()) > end:
                 return
@@ -112,12 +117,15 @@ def main() -> None:
                 job.crashed,
                 lambda kernel: report(trying=repr(kernel)),
             )
-            samples = [[trial.seconds(kernel) for kernel in dict.fromkeys((problem.kernel, best))] for _ in range(5)]
-            seconds = [statistics.median(column) for column in zip(*samples)]
-            rate = limits["integer_rate" if problem.integer else "float_rate"]
-            limit = max(problem.bytes_read / limits["bandwidth"], problem.multiplies / rate)
-            team.code.keep(best)
-            report(
-                key=best.key, choice=asdict(Choice(problem.title, best.knobs, tried, seconds[0], seconds[-1], limit))
+            before, after = [], []
+            for _ in range(_REPORTED_SAMPLES):
+                before.append(trial.seconds(problem.kernel))
+                after.append(before[-1] if best == problem.kernel else trial.seconds(best))
+                rates.append(limits.sample())
+            limit = problem.least_seconds(_medians(rates[-_REPORTED_SAMPLES:]))
+            choice = Choice(
+                problem.title, best.knobs, tried, statistics.median(before), statistics.median(after), limit
             )
+            team.code.keep(best)
+            report(key=best.key, choice=asdict(choice), limits=_medians(rates))
             del trial  # before the next one takes as much memory

@@ -1,15 +1,12 @@
 """Checks and times variants of one kernel, with the whole team, on more bytes than the caches hold."""
 
-import time
 from dataclasses import replace
 
 import numpy as np
 
 from tunefork.devices.cpu.executor import Executor
 from tunefork.devices.cpu.packing import PackedWeights, pack_in_memory, packed_bytes
-from tunefork.devices.cpu.team import Program, Record, Team
-from tunefork.hardware import cpu
-from tunefork.kernels.cpu import limits
+from tunefork.devices.cpu.team import Program, Team
 from tunefork.kernels.cpu.formats import PLANES
 from tunefork.kernels.cpu.kernel import Kernel
 from tunefork.ops.batch import Segment
@@ -19,6 +16,7 @@ from tunefork.ops.reference import Reference
 from tunefork.platform import memory
 from tunefork.quant.kv import PAGE, Floats
 from tunefork.quant.types import dequantize
+from tunefork.tuning.limits import cold_bytes, seconds_to_run
 from tunefork.tuning.problems import DEPTH, Problem
 from tunefork.tuning.synthetic import random_rows
 
@@ -27,10 +25,6 @@ _MOST_COPIES = 512
 _MOST_MULTIPLIES = 2**33  # in all copies. What reaches it is bound by arithmetic, and need not be cold.
 _SAMPLE_SECONDS = 0.004
 _TOLERANCE = 0.01  # of the error's norm to the result's; a rare code that rounds the other way stays far below it
-
-
-def cold_bytes() -> int:
-    return min(4 * cpu.last_level_cache_bytes(), 2**29, memory.available() // 4)
 
 
 class Trial:
@@ -108,32 +102,7 @@ class Trial:
                 [self._executor.record(call, kernel) for call in self._calls] * 2
             )
         first, self._next = self._next, (self._next + self._batch) % len(self._calls)
-        return _seconds(self._team, self._programs[kernel][first : first + self._batch]) / self._batch
-
-
-def measure_limits(team: Team) -> dict[str, float]:
-    """Bytes read a second, and multiply-adds a second on bytes and on floats."""
-
-    def rate(record: Record, amount: int) -> float:
-        program = team.compile([record])
-        return amount * record.factor / min(_seconds(team, program) for _ in range(8))
-
-    data = memory.allocate(2 * cold_bytes(), huge=True)
-    data[:] = 1
-    kernels = [limits.ReadKernel(n, len(data) // n - 4160, ahead) for n, ahead in ((1, 0), (4, 512), (8, 0), (8, 512))]
-    reads = [Record(kernel, [memory.address(data)], len(data) // limits.ITEM_BYTES - 1) for kernel in kernels]
-    integer, real = limits.MultiplyKernel(integer=True), limits.MultiplyKernel(integer=False)
-    return {
-        "bandwidth": max(rate(record, limits.ITEM_BYTES) for record in reads),
-        "integer_rate": rate(Record(integer, [], 256 * team.threads), integer.multiplies),
-        "float_rate": rate(Record(real, [], 256 * team.threads), real.multiplies),
-    }
-
-
-def _seconds(team: Team, program: Program) -> float:
-    start = time.perf_counter()
-    team.run(program)
-    return time.perf_counter() - start
+        return seconds_to_run(self._team, self._programs[kernel][first : first + self._batch]) / self._batch
 
 
 def _repeated(rows: Floats, width: int) -> Floats:

@@ -76,11 +76,8 @@ def load_packed(checkpoint: Checkpoint, weights: Sequence[Weight], team: Team) -
                     for offset, piece in _pieces(offsets, read, team):
                         file.seek(offset)
                         advance(file.write(piece.data))
-            for written in (
-                *checkpoint.paths,
-                path,
-            ):  # the source is not read again, and the copy comes back in huge pages
-                memory.drop_cached(written)
+            for spent in (*checkpoint.paths, path):
+                memory.drop_cached(spent)  # the source is not read again, and the copy comes back in huge pages
             home.write_json(path.with_suffix(".json"), _VERSION, _manifest(path, content))
         return PackedWeights(memory.map_file(path), offsets)
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 from tunefork.kernels.cpu.heads import EMPTY_PEAK, Heads
@@ -63,18 +64,16 @@ class AttentionKernel(Kernel):
         position, pages, offset = ROW.get(rows, row, "position"), ROW.follow(rows, row, "pages"), layer.load(I64)
         count, end, parts = row_count * heads.group, position + row_count, ROW.get(rows, row, "parts")
 
+        def tile_at(first: Value, tile: Index) -> Pointer:
+            return heads.tile(pages, offset, head, (first + tile).min((end - 1) // TILE))
+
         def state(query: Value) -> Pointer:
             return heads.state(states, slot + query // heads.group * parts, head, query % heads.group)
 
         with k.loop(count) as query:
             heads.clear(k, state(query))
         with k.loop(UNIT.get(units, unit, "end_span"), start=UNIT.get(units, unit, "first_span")) as index:
-            first_tile, last_tile = index * SPAN_TILES, (end - 1) // TILE
-            span = Span(
-                lambda tile: heads.tile(pages, offset, head, (first_tile + tile).min(last_tile)),
-                k.scratch,
-                k.scratch + _SPAN_FLOATS,
-            )
+            span = Span(partial(tile_at, index * SPAN_TILES), k.scratch, k.scratch + _SPAN_FLOATS)
             with k.loop(count, step=self.queries) as first:
                 # A register tile that runs past the unit's last query computes on spare rows, and drops them.
                 members = [(first + n).min(count - 1) for n in range(self.queries)]

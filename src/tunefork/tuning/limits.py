@@ -1,0 +1,42 @@
+"""What the machine can do at best: read memory, and multiply."""
+
+import time
+
+from tunefork.devices.cpu.team import Program, Record, Team
+from tunefork.hardware import cpu
+from tunefork.kernels.cpu.limits import ITEM_BYTES, MultiplyKernel, ReadKernel
+from tunefork.platform import memory
+
+_READERS = ((1, 0), (4, 512), (8, 0), (8, 512))  # streams, and how far ahead each is prefetched
+_SKEW = 4160  # keeps the streams out of each other's cache sets
+
+
+def cold_bytes() -> int:
+    """So many that the caches cannot help."""
+    return min(4 * cpu.last_level_cache_bytes(), 2**29, memory.available() // 4)
+
+
+def seconds_to_run(team: Team, program: Program) -> float:
+    start = time.perf_counter()
+    team.run(program)
+    return time.perf_counter() - start
+
+
+class Limits:
+    """Sampled beside the kernel that they are compared with, since a machine's speed varies from second to second."""
+
+    def __init__(self, team: Team) -> None:
+        self._team, self._data = team, memory.allocate(2 * cold_bytes(), huge=True)
+        self._data[:] = 1
+        size, start = len(self._data), [memory.address(self._data)]
+        items = size // ITEM_BYTES - 1
+        readers = [team.compile([Record(ReadKernel(n, size // n - _SKEW, far), start, items)]) for n, far in _READERS]
+        fastest = min(readers, key=lambda program: sum(seconds_to_run(team, program) for _ in range(4)))
+        self._work = {"bandwidth": (fastest, items * ITEM_BYTES)}
+        for name, kernel in (("integer_rate", MultiplyKernel(True)), ("float_rate", MultiplyKernel(False))):
+            items = 256 * team.threads
+            self._work[name] = team.compile([Record(kernel, [], items)]), items * kernel.multiplies
+
+    def sample(self) -> dict[str, float]:
+        """Bytes read a second, and multiply-adds a second on bytes and on floats."""
+        return {name: amount / seconds_to_run(self._team, program) for name, (program, amount) in self._work.items()}
