@@ -28,7 +28,25 @@ COMMON = {"vocab_size": len(PIECES) + len(CONTROLS), "max_position_embeddings": 
 COMMON |= {"bos_token_id": None, "pad_token_id": None, "eos_token_id": len(PIECES) + 2}
 LLAMA = {"intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]},
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
 CONFIGS = {
+    "qwen2": transformers.Qwen2Config(**COMMON, **LLAMA, tie_word_embeddings=True),
+    "qwen3": transformers.Qwen3Config(**COMMON, **LLAMA, head_dim=24, tie_word_embeddings=True),
+    "qwen3moe": transformers.Qwen3MoeConfig(**COMMON, **LLAMA, **EXPERTS, head_dim=16, norm_topk_prob=True),
+    "qwen35": transformers.Qwen3_5TextConfig(**COMMON, **HYBRID, intermediate_size=64, tie_word_embeddings=True),
+    "qwen35moe": transformers.Qwen3_5MoeTextConfig(**COMMON, **HYBRID, **EXPERTS, shared_expert_intermediate_size=64),
     "llama": transformers.LlamaConfig(**COMMON, **LLAMA, tie_word_embeddings=True),
     "llama3": transformers.LlamaConfig(
         **COMMON,
@@ -77,6 +95,7 @@ def convert(folder: Path, architectures: list[str]) -> None:
 
     conversion.get_model_class(architectures[0]).set_vocab = set_vocab
     sys.argv[1:] = [str(folder), "--outtype", "bf16", "--outfile", str(folder.with_suffix(".gguf"))]
+    sys.argv += ["--no-mtp"] * folder.name.startswith("qwen35")  # `transformers` writes no drafter
     runpy.run_module("convert_hf_to_gguf", run_name="__main__")
 
 

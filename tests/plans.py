@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import zlib
 
 import numpy as np
@@ -22,7 +23,7 @@ PAGES = [7, 2, 9, 0, 4, 11, 1, 3, 10, 6, 8, 5]  # out of order on purpose
 @functools.cache
 def stored(weight):
     rng = np.random.default_rng(zlib.crc32(weight.name.encode()))
-    return random_rows(weight.type, weight.shape[0] if len(weight.shape) > 1 else 1, weight.shape[-1], rng)
+    return random_rows(weight.type, math.prod(weight.shape[:-1]), weight.shape[-1], rng)
 
 
 def floats(weight):
@@ -37,6 +38,8 @@ def soiled_executor(plan, team, codec="k8v4", choices=None):
     for memory in executor.memory.values():
         memory[: 2**22] = 0xFF
     executor.pages.slabs[0][: len(PAGES) * executor.pages.page_bytes] = 0xFF
+    executor.states.reserve(3)
+    executor.states.slabs[0][executor.states.page_bytes : 3 * executor.states.page_bytes] = 0xFF
     return executor
 
 
@@ -49,9 +52,10 @@ def run(op, team, chunks, codec="k8v4", choices=None, tolerance=1e-5, tokens=Non
         for node in plan.ops
         if isinstance(node, Input)
     } | (inputs or {})
-    results = []
+    results, slots = [], (0, 0)
     for start, end in itertools.pairwise(np.cumsum([0, *chunks]).tolist()):
-        segment = Segment((tokens or [0] * length)[start:end], start, PAGES, end - start)
+        slots = (slots[1], 1 + len(results) // 2 % 2)  # in place, and to another slot, in turns
+        segment = Segment((tokens or [0] * length)[start:end], start, PAGES, end - start, slots=slots)
         for name, values in inputs.items():
             executor.feed(name, values[start:end])
         executor.run([segment])

@@ -7,12 +7,13 @@ import numpy as np
 
 DATA = Path(__file__).parent / "data"
 LLAMA = DATA / "llama.gguf"
+FAMILIES = ["llama", "llama3", "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe"]
 VOCABULARY, END_OF_TURN = 260, 259
 
 
-def rewritten(path, settings=None, tensors=None, quantize=None):
-    """`LLAMA` with some settings and tensors replaced, or dropped where they are None."""
-    reader, writer = gguf.GGUFReader(LLAMA), gguf.GGUFWriter(path, "llama")
+def rewritten(path, settings=None, tensors=None, quantize=None, source=LLAMA):
+    """`source` with some settings and tensors replaced, or dropped where they are None."""
+    reader, writer = gguf.GGUFReader(source), gguf.GGUFWriter(path, source.stem)
     fields = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
     for key, value in (fields | (settings or {})).items():
         if value is not None:

@@ -6,18 +6,19 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import END_OF_TURN, LLAMA, VOCABULARY, random_tokens
+from tiny import DATA, END_OF_TURN, LLAMA, VOCABULARY, random_tokens
 
 import tunefork
 from tunefork.cache.prefix import PrefixCache
+from tunefork.cache.snapshots import MOST_KEPT, Snapshots
 
 PROMPT = random_tokens(300)
 SEEDED = {"temperature": 1.0, "seed": 7, "max_tokens": 20, "ignore_eos": True}
 
 
-@pytest.fixture(scope="module")
-def engine():
-    with tunefork.load(LLAMA, context=600) as engine:
+@pytest.fixture(scope="module", params=["llama", "qwen35moe"])
+def engine(request):
+    with tunefork.load(DATA / f"{request.param}.gguf", context=600) as engine:
         yield engine
 
 
@@ -54,7 +55,10 @@ def test_a_seed_gives_the_same_reply_cold_cached_and_streamed(engine):
 def test_a_next_turn_computes_only_what_is_new(engine):
     first = engine.complete(PROMPT, **SEEDED)
     assert engine.complete([*PROMPT, *first.tokens, 1, 2], max_tokens=1).timings.prompt_n == 3
-    assert engine.complete([*PROMPT[:130], PROMPT[130] ^ 1, *PROMPT[131:]], max_tokens=1).timings.cache_n == 130
+    edited_reply = engine.complete([*PROMPT, first.tokens[0] ^ 1, 2], max_tokens=1)
+    edited_prompt = engine.complete([*PROMPT[:130], PROMPT[130] ^ 1, *PROMPT[131:]], max_tokens=1)
+    expected = (300, 130) if engine.name == "llama" else (299, 0)  # recurrent state resumes only from a snapshot
+    assert (edited_reply.timings.cache_n, edited_prompt.timings.cache_n) == expected
 
 
 def test_interleaved_and_concurrent_replies_do_not_mix(engine):
@@ -137,3 +141,24 @@ def test_the_cache_keeps_exactly_the_common_prefix(prompts):
         assert kept == max(n for n in range(len(prompt)) if prompt[:n] == previous[:n])
         cache.extend(prompt[kept:])
         previous = prompt
+
+
+@given(st.lists(st.tuples(st.sampled_from(["step", "failed step", "keep", "rewind"]), st.integers(1, 9)), max_size=60))
+def test_a_snapshot_always_holds_the_state_of_its_position(actions):
+    """A simulated slot holds the names of the steps that made it."""
+    snapshots, history, slots = Snapshots(), [], {0: []}
+    for name, (action, size) in enumerate(actions):
+        if action == "keep":
+            snapshots.keep_latest()
+        elif action == "rewind":
+            del history[snapshots.rewind(max(0, len(history) - size)) :]
+        else:
+            source, target = snapshots.begin_step()
+            assert slots[source] == history
+            assert 0 < target <= MOST_KEPT + 1
+            slots[target] = history + [name] * size
+            if action == "step":
+                history += [name] * size
+                snapshots.end_step(len(history), target)
+            else:
+                del history[snapshots.rewind(len(history)) :]

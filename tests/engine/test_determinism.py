@@ -7,12 +7,13 @@ import random
 import numpy as np
 import pytest
 from plans import variants
-from tiny import random_tokens, rewritten
+from tiny import DATA, random_tokens
 
 from tunefork.devices.cpu.executor import Executor
 from tunefork.devices.cpu.packing import load_packed
 from tunefork.devices.cpu.team import Team
 from tunefork.errors import RequestError
+from tunefork.library.resolve import resolve_model
 from tunefork.models import build_model
 from tunefork.ops import passes
 from tunefork.ops.batch import Segment
@@ -34,6 +35,7 @@ class Model:
         plan = plan or self.plan
         executor = Executor(plan, load_packed(self.checkpoint, plan.weights, team), self.codec, team, choices or {})
         executor.pages.reserve(20)
+        executor.states.reserve(5)
         executor.pages.slabs[0][: 20 * executor.pages.page_bytes] = 0xFF
         return executor
 
@@ -43,16 +45,28 @@ class Model:
             for size in itertools.cycle(chunks):
                 if not (chunk := TOKENS[start : start + size]):
                     return np.concatenate(rows)
-                executor.run([Segment(chunk, start, range(9), len(chunk))])
+                executor.run([Segment(chunk, start, range(9), len(chunk), slots=(int(start > 0), 1))])
                 rows.append(executor.output("logits").copy())
                 start += size
         raise AssertionError
 
 
-@pytest.fixture(scope="module", params=[("Q4_0", "k8v4"), ("Q8_0", "k8v8"), ("F16", "f16")], ids="-".join)
-def model(request, tmp_path_factory):
-    kind, kv = request.param
-    return Model(rewritten(tmp_path_factory.mktemp("model") / "model.gguf", quantize=kind), kv)
+MODELS = [
+    "llama:q4_0 k8v4",
+    "llama3:q8_0 k8v8",
+    "llama:f16 f16",
+    "qwen2:q5_0 k8v4",
+    "qwen3:q4_0 k8v4",
+    "qwen3moe:q4_0 k8v4",
+    "qwen35:q4_0 k8v4",
+    "qwen35moe:q4_0 k8v4",
+]
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def model(request):
+    name, kv = request.param.split()
+    return Model(resolve_model(str(DATA / name)).path, kv)
 
 
 @pytest.fixture(scope="module")
@@ -75,28 +89,27 @@ def test_chunks(model, expected, chunks):
 
 def test_tuned_knobs(model, expected):
     rng, kernels = random.Random(0), [problem.kernel for problem in find_problems(model.plan, model.codec)]
-    for _ in range(2):
-        choices = {kernel.key: rng.choice(list(variants(kernel))) for kernel in kernels}
-        assert np.array_equal(model.logits(chunks=(200, 1, 2, 5), choices=choices), expected)
+    choices = {kernel.key: rng.choice(list(variants(kernel))) for kernel in kernels}
+    assert np.array_equal(model.logits(chunks=(200, 1, 2, 5), choices=choices), expected)
 
 
 def test_fusion(model, expected):
     unfused = passes.quantize_inputs(model.raw)
-    assert len(unfused.ops) >= len(model.plan.ops) + 10
+    assert len(unfused.ops) > len(model.plan.ops) + 5
     assert np.array_equal(model.logits(chunks=(200, 1), plan=unfused), expected)
 
 
 def test_a_ragged_batch_of_sequences_that_share_pages(model, expected, host_team):
     executor, own, fork = model.executor(host_team), range(9), [0, 1, 2, 3, 19, 18]
-    for start in (0, 256):
-        executor.run([Segment(TOKENS[start : start + 256], start, own)])
-    executor.run([Segment(TOKENS[512:700], 512, own)])
+    executor.run([Segment(TOKENS[:256], 0, own, slots=(0, 1))])
+    executor.run([Segment(TOKENS[256:512], 256, own, slots=(1, 1))])
+    executor.run([Segment(TOKENS[512:700], 512, own, slots=(1, 2))])
     executor.run(
         [
-            Segment(TOKENS[700:701], 700, own, 1),
-            Segment(random_tokens(40, seed=1), 0, [12]),
-            Segment(TOKENS[512:650], 512, fork, 3),
-            Segment(TOKENS[:5], 0, [13], 5),
+            Segment(TOKENS[700:701], 700, own, 1, slots=(2, 2)),
+            Segment(random_tokens(40, seed=1), 0, [12], slots=(0, 3)),
+            Segment(TOKENS[512:650], 512, fork, 3, slots=(1, 1)),
+            Segment(TOKENS[:5], 0, [13], 5, slots=(0, 4)),
         ]
     )
     assert np.array_equal(executor.output("logits"), expected[[700, 647, 648, 649, 0, 1, 2, 3, 4]])

@@ -1,16 +1,20 @@
 """Bad models, short resources and damaged caches."""
 
+import json
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from tiny import LLAMA, rewritten
+import safetensors.numpy
+from tiny import DATA, LLAMA, rewritten
 
 import tunefork
 from tunefork import home
 from tunefork.platform import memory
+from tunefork.quant.types import dequantize
+from tunefork.weights.safetensors_file import read_safetensors
 
 
 def logits(path, **options):
@@ -100,3 +104,49 @@ def test_a_changed_model_replaces_its_packed_copy(model):
     rewritten(model, tensors={"output_norm.weight": np.ones(64)})
     assert not np.allclose(logits(model), first)
     assert set(home.folder("packed").glob("*.bin")) == files
+
+
+@pytest.mark.parametrize("tensors", [{}, {"blk.3.nextn.enorm.weight": np.ones(64)}], ids=["declared only", "present"])
+def test_a_drafters_block_is_left_out(tmp_path, tensors):
+    source, settings = DATA / "qwen35.gguf", {"qwen35.block_count": 4, "qwen35.nextn_predict_layers": 1}
+    expected = logits(rewritten(tmp_path / "plain.gguf", source=source))
+    assert np.array_equal(logits(rewritten(tmp_path / "mtp.gguf", settings, tensors, source=source)), expected)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"expert_used_count": 6}, "expert_used_count is 6"),
+        ({"expert_count": 6}, "has shape"),
+        ({"ssm.group_count": 3}, "evenly"),
+        ({"ssm.state_size": 12}, "multiples of 8"),
+        ({"ssm.conv_kernel": 5}, "has shape"),
+        ({"nextn_predict_layers": 3}, "nextn_predict_layers is 3"),
+    ],
+)
+def test_a_bad_hybrid_is_refused(tmp_path, settings, message):
+    settings = {f"qwen35moe.{key}": value for key, value in settings.items()}
+    with pytest.raises(tunefork.ModelError, match=message):
+        tunefork.load(rewritten(tmp_path / "bad.gguf", settings, source=DATA / "qwen35moe.gguf"))
+
+
+def test_a_checkpoint_with_a_vision_tower_loads_as_text(tmp_path):
+    folder = Path(shutil.copytree(DATA / "qwen35", tmp_path / "both"))
+    config = {
+        "model_type": "qwen3_5",
+        "text_config": json.loads((folder / "config.json").read_text()),
+        "vision_config": {},
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = {
+        tensor.name.replace("model.", "model.language_model."): dequantize(tensor.read(), tensor.type).reshape(
+            tensor.shape
+        )
+        for tensor in read_safetensors(folder / "model.safetensors")
+    }
+    tower = {
+        "model.visual.patch_embed.proj.weight": np.ones((2, 3, 2, 4, 4), "f"),
+        "mtp.fc.weight": np.ones((4, 4), "f"),
+    }
+    safetensors.numpy.save_file(tensors | tower, folder / "model.safetensors")
+    assert np.array_equal(logits(f"{folder}:f32"), logits(f"{DATA / 'qwen35'}:f32"))

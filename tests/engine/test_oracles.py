@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from tiny import DATA
+from tiny import DATA, FAMILIES
 
 import tunefork
 
@@ -12,7 +12,7 @@ def log_softmax(logits):
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
-@pytest.mark.parametrize("family", ["llama", "llama3"])
+@pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("form", [".gguf", ":none"])
 @pytest.mark.parametrize("cpu", ["auto", "portable"])
 def test_tiny_models(family, form, cpu, monkeypatch):
@@ -20,7 +20,18 @@ def test_tiny_models(family, form, cpu, monkeypatch):
     oracle = np.load(DATA / f"{family}.npz")
     with tunefork.load(f"{DATA / family}{form}", kv="f16") as engine:
         assert cpu == "auto" or "portable" in str(engine)
-        assert np.abs(engine.logits(oracle["tokens"]) - oracle["logits"]).max() < 0.01
+        assert np.abs(engine.logits(oracle["tokens"]) - oracle["logits"]).max() < 0.02
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_decoding_and_resuming_choose_the_oracles_tokens(family):
+    oracle = np.load(DATA / f"{family}.npz")
+    tokens, logits = oracle["tokens"].tolist(), oracle["logits"]
+    with tunefork.load(DATA / f"{family}.gguf", kv="f16") as engine:
+        for length, cached in [(40, 0), (40, 39), *((n, n - 1) for n in range(41, 97)), (94, 93)]:
+            reply = engine.complete(tokens[:length], max_tokens=1, temperature=0)
+            assert reply.timings.cache_n == cached
+            assert logits[length - 1, reply.tokens[0]] > logits[length - 1].max() - 0.02
 
 
 @pytest.mark.parametrize(

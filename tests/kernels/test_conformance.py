@@ -7,6 +7,7 @@ import pytest
 from plans import floats, run, stored, variants
 
 from tunefork.kernels.cpu.attention import AttentionKernel
+from tunefork.kernels.cpu.formats import FORMATS
 from tunefork.kernels.cpu.heads import Heads
 from tunefork.kernels.cpu.matmul import ROW_CLASSES, MatMulKernel
 from tunefork.ops import nodes
@@ -64,9 +65,10 @@ def test_fused_matmuls(kind, team):
 def test_the_largest_codes_do_not_overflow(kind, byte, team):
     op = product(kind, 8, 256, name=f"extreme {byte}")
     blocks = stored(op.weight).reshape(-1, kind.block_bytes)
-    start, end = {"Q6_K": (0, -2), "Q4_0": (2, None), "Q5_0": (2, None), "Q8_0": (2, None)}.get(kind.name, (4, None))
-    blocks[:, start:end] = byte
-    run(op, team, [1, 1], inputs={"x": np.float32([[1] * 256, [-1] * 256])}, tolerance=1e-4)
+    fields = FORMATS[kind].fields
+    blocks[:, np.repeat([field.unit == 4 for field in fields], [field.length for field in fields])] = byte
+    x = np.float32([[1] * 256, [-1] * 256])
+    assert np.allclose(run(op, team, [1, 1], inputs={"x": x}, tolerance=None), x @ floats(op.weight).T, 1e-4, 1e-4)
 
 
 @EACH_TYPE
@@ -80,6 +82,9 @@ def test_embeddings_match_the_gguf_dequantizer(kind, team):
 def test_row_kernels(width, team):
     x, y = Input("x", width), Input("y", width)
     norm = nodes.RmsNorm(x, Weight("gain", types.F32, (width,)), 1e-5)
+    heads = nodes.HeadNorm(Input("heads", 3 * min(width, 200)), Weight("head", types.F32, (min(width, 200),)), 1e-5)
+    for op in (heads, nodes.Bias(x, norm.weight), nodes.Gate(x, y), nodes.Gate(x, Input("one", 1))):
+        run(op, team, [1, 5])
     for op in (norm, nodes.Add(x, y), nodes.SwiGlu(x, y), nodes.Select(x)):
         run(op, team, [1, 5])
     if width % 32 == 0:
@@ -138,3 +143,45 @@ def test_attention_is_near_plain_float_attention(codec, tolerance, team):
 def test_quantized_attention_output(team):
     run(replace(attention(16, 4, 3), quantize=True), team, [40, 1], tolerance=0.03)  # one piece a row
     run(replace(attention(16, 3, 2), quantize=True), team, [40, 1], tolerance=0.03)  # one for each KV head
+
+
+def mixture(kind, down_kind, count=7, active=3):
+    width, inner = (64, 96) if kind.quantized else (45, 20)
+    gate, up = (Weight(name, kind, (count, inner, width)) for name in ("gates", "ups"))
+    route = nodes.Route(Input("logits", count), active)
+    return nodes.Experts(Input("x", width), route, gate, up, Weight("downs", down_kind, (count, width, inner)))
+
+
+@pytest.mark.parametrize(
+    "kinds", [(types.F16, types.BF16), (types.Q4_0, types.Q8_0), (types.MXFP4, types.F32)], ids=str
+)
+@pytest.mark.parametrize(("count", "active"), [(7, 3), (2, 2), (70, 1)])
+def test_experts_give_the_same_right_rows_in_any_chunks(kinds, count, active, team):
+    op, tolerance = mixture(*kinds, count, active), ROUNDED if kinds[1].quantized else 1e-5
+    stepwise = run(op, team, [1, 2, 7, 246], tolerance=tolerance)
+    assert np.array_equal(stepwise, run(op, team, [256], tolerance=None))
+
+
+def test_routing_breaks_ties_downwards_and_survives_nan(team):
+    logits = np.float32([[1, 2, 2, 0, 2, 2, 1], [np.nan] * 7, [-np.inf] * 7])
+    routes = run(mixture(types.F32, types.F32).route, team, [3], inputs={"logits": logits}, tolerance=None)
+    assert routes[:, :3].tolist() == [[1, 2, 4], [0, 1, 2], [0, 1, 2]]
+    assert np.allclose(routes[0, 3:], 1 / 3)
+    assert np.isnan(routes[1:, 3:]).all()
+
+
+@pytest.mark.parametrize(("channels", "taps", "kind"), [(45, 4, types.F32), (64, 2, types.F16), (8, 3, types.BF16)])
+def test_convolution(channels, taps, kind, team):
+    op = nodes.Convolve(Input("x", channels), Weight("taps", kind, (channels, taps)))
+    assert np.array_equal(run(op, team, [1, 1, 2, 30, 1]), run(op, team, [35]))
+
+
+@pytest.mark.parametrize(
+    ("key_heads", "key_dim", "heads", "value_dim"), [(2, 24, 6, 8), (1, 128, 2, 128), (3, 8, 3, 48)]
+)
+def test_delta_net(key_heads, key_dim, heads, value_dim, team):
+    rate = Weight(f"rate {heads}", types.F32, (heads,))
+    stored(rate).view(np.float32)[:] = -np.linspace(0.01, 3, heads)
+    mixed = Input("mixed", 2 * key_heads * key_dim + heads * value_dim)
+    op = nodes.DeltaNet(mixed, Input("alpha", heads), Input("beta", heads), rate, key_heads, key_dim)
+    assert np.array_equal(run(op, team, [1, 1, 2, 30, 1, 60], tolerance=3e-5), run(op, team, [95], tolerance=None))

@@ -10,13 +10,25 @@ import pytest
 
 import tunefork.kernels.cpu
 from tunefork.devices.cpu.code import compile_kernel
-from tunefork.kernels.cpu import attention, elementwise, heads, limits, matmul, pack, rope, sample, team
+from tunefork.kernels.cpu import (
+    attention,
+    elementwise,
+    experts,
+    heads,
+    limits,
+    matmul,
+    pack,
+    recurrent,
+    rope,
+    sample,
+    team,
+)
 from tunefork.kernels.cpu.formats import Matrix
 from tunefork.kernels.cpu.kernel import Kernel
 from tunefork.lang.target import Target
 from tunefork.lang.values import FLOATS, intrinsic
 from tunefork.quant.kv import CODECS
-from tunefork.quant.types import TENSOR_TYPES
+from tunefork.quant.types import Q6_K, TENSOR_TYPES
 
 TARGETS = {
     "windows-x64": Target("x86_64-pc-windows-msvc-elf"),
@@ -29,9 +41,9 @@ TARGETS = {
 def every_kernel():
     for kind in TENSOR_TYPES:
         yield from (pack.PackKernel(kind), pack.EmbedKernel(Matrix(kind, 4096, 4096)))
-        yield matmul.MatMulKernel(kind, 4096, 4096, 1, residual=True).with_defaults()
+        yield matmul.MatMulKernel(kind, 4096, 4096, 1, residual=True, ahead=512)
         yield matmul.MatMulKernel(kind, 4096, 4096, matmul.ROW_CLASSES[-1], gated=True, quantize=True).with_defaults()
-    yield replace(matmul.MatMulKernel(TENSOR_TYPES[-1], 4096, 4096, 8), tiles=2, rows=4)  # the most registers spilled
+    yield replace(matmul.MatMulKernel(Q6_K, 4096, 4096, 8), tiles=2, rows=4)  # the most registers spilled
     for codec in CODECS.values():
         shape = heads.Heads(codec, 128, 8, 4)
         yield from (
@@ -43,6 +55,15 @@ def every_kernel():
     for kernel in (elementwise.CopyKernel, elementwise.SelectKernel, elementwise.AddKernel, elementwise.SwiGluKernel):
         yield kernel(4096)
     yield from (elementwise.RmsNormKernel(4096, True, 1e-5), rope.AnglesKernel(128), rope.RopeKernel(4096, 128))
+    yield from (
+        elementwise.HeadNormKernel(4096, False, 256, 1e-6),
+        elementwise.BiasKernel(4096),
+        elementwise.GateKernel(4096),
+    )
+    routing = experts.Routing(256, 8)
+    yield from (experts.RouteKernel(routing), experts.GroupKernel(routing))
+    yield from (experts.ScatterKernel(routing, 2048, True), experts.CombineKernel(routing, 2048))
+    yield from (recurrent.ConvolveKernel(Matrix(TENSOR_TYPES[0], 8192, 4)), recurrent.DeltaNetKernel(16, 128, 32, 128))
     yield from (sample.SampleKernel(250_003), team.LeaderKernel(), team.HelperKernel())
     yield from (limits.ReadKernel(4, 2**20, 512), limits.MultiplyKernel(True), limits.MultiplyKernel(False))
 

@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 
+from tunefork.cache.snapshots import Snapshots
 from tunefork.quant.kv import PAGE
 
 
 class PrefixCache:
-    def __init__(self) -> None:
+    def __init__(self, snapshots: Snapshots | None = None) -> None:
+        """With recurrent state, a prefix can be resumed only where there is a snapshot."""
         self._tokens: list[int] = []
+        self._snapshots = snapshots
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -19,6 +22,7 @@ class PrefixCache:
             if cached != token:
                 break
             common += 1
+        common = self._snapshots.rewind(common) if self._snapshots else common
         del self._tokens[common:]
         return common
 

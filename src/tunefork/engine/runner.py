@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tunefork.cache.prefix import PrefixCache
+from tunefork.cache.snapshots import Snapshots
 from tunefork.chat.stream import TextStream
 from tunefork.engine.loading import LoadedModel
 from tunefork.engine.requests import Event, Finished, Request, Stepped, Timings
@@ -22,7 +23,8 @@ class Runner:
 
     def __init__(self, model: LoadedModel) -> None:
         self.model = model
-        self._cache, self._stepping = PrefixCache(), threading.Lock()
+        self._snapshots = Snapshots() if model.executor.states.page_bytes else None
+        self._cache, self._stepping = PrefixCache(self._snapshots), threading.Lock()
         self._owner: list[int] | None = None  # the sequence that the cache is a prefix of
 
     def start(self, request: Request) -> Iterator[Event]:
@@ -58,7 +60,7 @@ class Runner:
             reached = reused = self._claim(tokens)
         first_token_at, count, ended = started, 0, False
         while count < limit and not ended:
-            reached, token = self._advance(tokens, reached, sampler.draw())
+            reached, token = self._advance(tokens, reached, sampler.draw(), prompt_length - 1)
             if token is None:
                 yield Stepped()
                 continue
@@ -81,17 +83,21 @@ class Runner:
             self._owner = tokens
         return len(self._cache)
 
-    def _advance(self, tokens: list[int], reached: int, draw: Draw) -> tuple[int, int | None]:
+    def _advance(self, tokens: list[int], reached: int, draw: Draw, fork: int) -> tuple[int, int | None]:
         """Get a step further than `reached`. Returns how far that is and, at the sequence's end, the next token.
 
         What was displaced is recomputed without a pause, or two long prompts could undo each other for ever.
+        Recurrent state is kept at `fork`, before the prompt's last token, so that the same prompt costs one token.
         """
         with self._stepping:
             start = self._claim(tokens)
             reached = max(reached, start)  # another request may have left more of this one's prefix
             token = None
             while start <= reached:
-                chunk = tokens[start : start + self.model.executor.most_rows]
+                end = start + self.model.executor.most_rows
+                if self._snapshots and start == fork:
+                    self._snapshots.keep_latest()
+                chunk = tokens[start : min(end, fork) if self._snapshots and start < fork else end]
                 start += len(chunk)
                 token = self._step(chunk, int(start == len(tokens)), draw)
             return start, token
@@ -99,12 +105,18 @@ class Runner:
     def _step(self, tokens: list[int], wanted: int, draw: Draw) -> int | None:
         """Returns the token drawn for the last row, if that is wanted."""
         executor, pages = self.model.executor, self._cache.pages_for(len(tokens))
+        owner, self._owner = self._owner, None  # if the step fails, the next one must look again at what is valid
+        slots = self._snapshots.begin_step() if self._snapshots else (0, 1)
         executor.pages.reserve(len(pages))
-        executor.run([Segment(tokens, len(self._cache), pages, wanted, draw)])
+        executor.states.reserve(1 + max(slots))
+        executor.run([Segment(tokens, len(self._cache), pages, wanted, draw, slots)])
         drawn: list[int] = executor.output("token")[:, 0].tolist() if wanted else []
         if -1 in drawn:
             raise ModelError(f"{self.model.name} computed logits that are not finite; its weights may be damaged")
         self._cache.extend(tokens)
+        if self._snapshots:
+            self._snapshots.end_step(len(self._cache), slots[1])
+        self._owner = owner
         return drawn[-1] if drawn else None
 
     def _checked(self, token_ids: Sequence[int], most: int) -> list[int]:

@@ -1,6 +1,6 @@
 """The operations whose best form depends on the chip. `Portable` defines them in plain IR; a chip overrides some."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -59,6 +59,14 @@ class Portable:
         """Four vectors of integers from -128 to 127 as one vector of bytes, in order."""
         a, b, c, d = (part.to(vector(I8)) for part in parts)
         return a.shuffle(range(2 * LANES), b).shuffle(range(4 * LANES), c.shuffle(range(2 * LANES), d))
+
+    def look_up(self, table: Sequence[int], nibbles: Value) -> Value:
+        """For each byte, which is from 0 to 15, that entry of a table of bytes."""
+        indices = nibbles.view(BYTES)
+        entries = [indices.like(entry) for entry in table]
+        for bit in (1, 2, 4, 8):
+            entries = [(indices & bit).equals(0).pick(a, b) for a, b in zip(entries[::2], entries[1::2])]
+        return entries[0].view(INTS)
 
     def repeat(self, quad: Pointer) -> Value:
         """The four bytes at an address, in every lane."""
@@ -139,6 +147,10 @@ class Avx2(X64):
         low, high = (intrinsic(self._builder, "llvm.x86.avx2.packssdw", SHORTS, *parts[i : i + 2]) for i in (0, 2))
         packed = intrinsic(self._builder, "llvm.x86.avx2.packsswb", BYTES, low, high)
         return packed.view(INTS).shuffle([0, 4, 1, 5, 2, 6, 3, 7]).view(BYTES)  # packs work within 128-bit halves
+
+    def look_up(self, table: Sequence[int], nibbles: Value) -> Value:
+        entries = constant(self._builder, BYTES, [*table, *table])
+        return intrinsic(self._builder, "llvm.x86.avx2.pshuf.b", BYTES, entries, nibbles.view(BYTES)).view(INTS)
 
     def repeat(self, quad: Pointer) -> Value:
         """Kept as a float broadcast, which on AMD's cores is only a load. The integer one also takes a vector unit."""

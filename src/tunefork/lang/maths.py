@@ -7,7 +7,7 @@ from functools import reduce
 
 from tunefork.lang.builder import Builder
 from tunefork.lang.chips import ROUNDER
-from tunefork.lang.values import FLOATS, INTS, LANES, Value, intrinsic
+from tunefork.lang.values import F32, FLOATS, INTS, LANES, Pointer, Value, intrinsic
 
 LOG2_E = math.log2(math.e)
 
@@ -16,6 +16,8 @@ _EXP2 = (1.3264727e-3, 9.6715126e-3, 5.5507337e-2, 2.4022242e-1, 6.9314698e-1, 1
 _EXP2_ROUGH = (5.5008930e-2, 2.4221096e-1, 6.9328293e-1, 1.0)
 # sin(2 pi x) / x as a series in x**2; on [-1/4, 1/4] the terms left out are under 1e-9.
 _SINE = tuple((-1) ** n * math.tau ** (2 * n + 1) / math.factorial(2 * n + 1) for n in reversed(range(7)))
+# 2 atanh(x) / x as a series in x**2; up to 1/3 the terms left out are under 1e-7.
+_ATANH = tuple(2 / (2 * n + 1) for n in reversed(range(7)))
 
 
 def across(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
@@ -59,6 +61,25 @@ def exp2(k: Builder, x: Value, *, rough: bool = False) -> Value:
 
 def silu(k: Builder, x: Value) -> Value:
     return x / (1.0 + exp2(k, (x * -LOG2_E).min(126.0)))
+
+
+def sigmoid(k: Builder, x: Value) -> Value:
+    return 1.0 / (1.0 + exp2(k, k.floats(126.0).min(x * -LOG2_E)))
+
+
+def softplus(k: Builder, x: Value) -> Value:
+    """log(1 + e**x), as max(x, 0) + 2 atanh(u / (2 + u)) with u = e**-|x|."""
+    small = exp2(k, abs(x) * -LOG2_E)
+    ratio = small / (2.0 + small)
+    return x.max(0.0) + ratio * _polynomial(k, ratio * ratio, _ATANH)
+
+
+def first_largest(k: Builder, floats: Pointer, count: int) -> tuple[Value, Value]:
+    """The largest of some floats in memory, and the first index that has it."""
+    best, where = k.variable(floats.load(F32)), k.variable(0)
+    with k.loop(count) as index, k.when(floats.load(F32, 4 * index) > best.value):
+        best.value, where.value = floats.load(F32, 4 * index), index
+    return best.value, where.value
 
 
 def sine(k: Builder, phase: Value) -> Value:

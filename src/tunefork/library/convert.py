@@ -1,6 +1,7 @@
 """Writes a safetensors model as one GGUF file, a slab of rows at a time."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from tunefork.errors import ModelError
 from tunefork.library.disk import require_space
 from tunefork.library.folder import ModelFolder
+from tunefork.models.family import Part
 from tunefork.progress import progress
 from tunefork.quant.types import F32, Q8_0, TensorType, dequantize
 from tunefork.weights.checkpoint import Tensor
@@ -23,19 +25,19 @@ _SLAB_WEIGHTS = 2**18  # small enough that NumPy's temporaries stay in the proce
 
 @dataclass(frozen=True)
 class _Output:
-    source: Tensor
-    order: NDArray[np.intp] | None  # of the first axis
+    parts: list[tuple[Tensor, Part]]  # several are the experts of a stack
+    shape: tuple[int, ...]
     type: TensorType
 
     @property
     def nbytes(self) -> int:
-        return self.type.row_bytes(math.prod(self.source.shape))
+        return self.type.row_bytes(math.prod(self.shape))
 
 
 def convert(model: ModelFolder, kind: TensorType | None, path: Path, title: str) -> None:
     """Write `model` to `path` with matrices of type `kind`, or as they are stored if it is None."""
     settings, extras = model.family.convert_config(model.config)
-    metadata = settings | model.tokenizer_settings()
+    metadata = {f"{model.family.architecture}.{key}": x for key, x in settings.items()} | model.tokenizer_settings()
     outputs = _outputs(model, kind)
     total = sum(output.nbytes for output in outputs.values())
     require_space(path.parent, total, title)
@@ -46,7 +48,7 @@ def convert(model: ModelFolder, kind: TensorType | None, path: Path, title: str)
             writer.add_tensor_info(name, values.shape, values.dtype, values.nbytes)
         for name, output in outputs.items():
             raw_type = gguf.GGMLQuantizationType(output.type.gguf_id)
-            writer.add_tensor_info(name, output.source.shape, np.dtype(np.float32), output.nbytes, raw_type)
+            writer.add_tensor_info(name, output.shape, np.dtype(np.float32), output.nbytes, raw_type)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
@@ -61,51 +63,53 @@ def convert(model: ModelFolder, kind: TensorType | None, path: Path, title: str)
 
 
 def _outputs(model: ModelFolder, kind: TensorType | None) -> dict[str, _Output]:
-    renamed: dict[str, tuple[Tensor, NDArray[np.intp] | None]] = {}
+    sources = defaultdict[str, list[tuple[Tensor, Part]]](list)
     for tensor in model.tensors():
-        if (target := model.family.convert_tensor(tensor.name, tensor.shape, model.config)) is not None:
-            name, order = target
-            if name in renamed:
-                raise ModelError(f"{tensor.path} is damaged: tensor {tensor.name!r} appears twice in the model")
-            renamed[name] = tensor, order
-    head = "output.weight" if "output.weight" in renamed else "token_embd.weight"
-    return {
-        name: _Output(tensor, order, _type(tensor, kind, name == head)) for name, (tensor, order) in renamed.items()
-    }
+        for part in model.family.convert_tensor(tensor.name, tensor.shape, model.config):
+            sources[part.name].append((tensor, part))
+    head = "output.weight" if "output.weight" in sources else "token_embd.weight"
+    return {name: _output(parts, kind, name == head) for name, parts in sources.items()}
 
 
-def _type(tensor: Tensor, kind: TensorType | None, is_head: bool) -> TensorType:
-    if len(tensor.shape) == 1:
-        return F32
-    if kind is None or tensor.shape[-1] % kind.block:
-        return tensor.type
-    return Q8_0 if is_head and kind.quantized else kind  # errors in the head go straight into the logits
+def _output(parts: list[tuple[Tensor, Part]], kind: TensorType | None, is_head: bool) -> _Output:
+    parts = sorted(parts, key=lambda source: source[1].expert or 0)
+    tensor, part = parts[0]
+    shape = part.shape or tensor.shape
+    if part.expert is not None:
+        if any((other.expert, source.shape) != (n, tensor.shape) for n, (source, other) in enumerate(parts)):
+            raise ModelError(f"{tensor.path} is damaged: the experts beside {tensor.name!r} are missing or unlike it")
+        shape = (len(parts), *shape)
+    elif len(parts) > 1:
+        raise ModelError(f"{tensor.path} is damaged: tensor {tensor.name!r} appears twice in the model")
+    if len(shape) == 1 or part.exact:
+        return _Output(parts, shape, F32)
+    if kind is None or shape[-1] % kind.block:
+        return _Output(parts, shape, tensor.type)
+    return _Output(parts, shape, Q8_0 if is_head and kind.quantized else kind)  # its errors go straight to the logits
 
 
 def _slabs(output: _Output) -> Iterator[NDArray[Any]]:
-    source = output.source
-    order = np.arange(source.shape[0]) if output.order is None else output.order
-    if len(source.shape) == 1:
-        yield _encode(dequantize(source.read(), source.type)[:, order], output)
-        return
-    depth = math.prod(source.shape[1:-1])  # stored rows for each index of the first axis
-    step = max(1, _SLAB_WEIGHTS // math.prod(source.shape[1:]))
-    for start in range(0, len(order), step):
-        wanted = order[start : start + step]
-        first, count = int(wanted.min()), int(np.ptp(wanted)) + 1
-        stored = source.read(first * depth, count * depth).reshape(count, depth, -1)[wanted - first]
-        yield _encode(dequantize(stored, source.type), output)
+    for source, part in output.parts:
+        order = np.arange(math.prod(source.shape[:-1] or source.shape)) if part.order is None else part.order
+        if len(source.shape) == 1:
+            yield _encode(source.read().reshape(len(order), -1)[order].reshape(1, -1), source, part, output.type)
+            continue
+        step = max(1, _SLAB_WEIGHTS // source.shape[-1])
+        for start in range(0, len(order), step):
+            wanted = order[start : start + step]
+            first, count = int(wanted.min()), int(np.ptp(wanted)) + 1
+            yield _encode(source.read(first, count)[wanted - first], source, part, output.type)
 
 
-def _encode(values: NDArray[np.float32], output: _Output) -> NDArray[Any]:
-    source = output.source
-    if not np.isfinite(values).all():
-        raise ModelError(f"{source.path} is damaged: tensor {source.name!r} holds NaN or infinity")
+def _encode(stored: NDArray[np.uint8], source: Tensor, part: Part, kind: TensorType) -> NDArray[Any]:
     with np.errstate(all="ignore"):
-        encoded = gguf.quantize(values, gguf.GGMLQuantizationType(output.type.gguf_id))
+        values = np.ascontiguousarray(part.change(dequantize(stored, source.type)))
+        if not np.isfinite(values).all():
+            raise ModelError(f"{source.path} is damaged: tensor {source.name!r} holds NaN or infinity")
+        encoded = gguf.quantize(values, gguf.GGMLQuantizationType(kind.gguf_id))
         may_overflow = np.abs(values).max() > np.finfo(np.float16).max  # block scales are half-precision too
-        if may_overflow and not np.isfinite(dequantize(encoded.view(np.uint8), output.type)).all():
-            raise ModelError(f"tensor {source.name!r} has values too large for {output.type}. Use the type none.")
+        if may_overflow and not np.isfinite(dequantize(encoded.view(np.uint8), kind)).all():
+            raise ModelError(f"tensor {source.name!r} has values too large for {kind}. Use the type none.")
     return encoded
 
 

@@ -35,6 +35,8 @@ class ModelFolder:
         if not isinstance(model_type := self.config.get("model_type"), str):
             raise ModelError(f"{path / 'config.json'} does not name a model_type")
         self.family: Family = family_for_model_type(model_type)
+        if isinstance(text_config := self.config.get("text_config"), dict):  # beside a vision tower's
+            self.config |= text_config
         if not (path / "tokenizer.json").is_file():
             raise ModelError(f"{path} has no tokenizer.json")
         self.weight_files = self._weight_files()

@@ -1,13 +1,13 @@
 """Model families, one file each."""
 
 from tunefork.errors import ModelError
-from tunefork.models import llama
+from tunefork.models import llama, qwen, qwen35
 from tunefork.models.family import Family, Model
 from tunefork.weights.checkpoint import Checkpoint
 
 __all__ = ["Family", "Model", "build_model", "family_for_model_type"]
 
-_FAMILIES = (llama.FAMILY,)
+_FAMILIES = (llama.FAMILY, *qwen.FAMILIES, *qwen35.FAMILIES)
 
 
 def build_model(checkpoint: Checkpoint) -> Model:

@@ -14,10 +14,12 @@ from tunefork.quant.types import dequantize
 from tunefork.weights.checkpoint import Checkpoint
 
 Config = Mapping[str, Any]  # a `transformers` config.json
-Converted = tuple[dict[str, int | float | str], dict[str, NDArray[np.float32]]]  # GGUF settings, and extra tensors
-Renamed = tuple[str, NDArray[np.intp] | None]  # a tensor's GGUF name, and the order of its rows there
+Converted = tuple[
+    dict[str, int | float | str], dict[str, NDArray[np.float32]]
+]  # GGUF settings, unprefixed; more tensors
 
 MOST_LAYERS, MOST_HEADS, LARGEST_HEAD = 1024, 1024, 512
+MOST_EXPERTS, MOST_ACTIVE_EXPERTS = 4096, 64
 LARGEST_WIDTH, LARGEST_VOCABULARY, LARGEST_CONTEXT = 2**18, 2**22, 2**24
 
 
@@ -28,12 +30,24 @@ class Model:
 
 
 @dataclass(frozen=True)
+class Part:
+    """A GGUF tensor, or one expert of it, as it is made from a `transformers` tensor."""
+
+    name: str
+    order: NDArray[np.intp] | None = None  # which of the source's rows, or of a vector's numbers, to take
+    shape: tuple[int, ...] | None = None  # if not the source's
+    change: Callable[[NDArray[np.float32]], NDArray[np.float32]] = lambda rows: rows
+    expert: int | None = None
+    exact: bool = False  # too small or too sensitive to quantize
+
+
+@dataclass(frozen=True)
 class Family:
     architecture: str  # its name in GGUF
     model_types: tuple[str, ...]  # its names in `transformers`
     build: Callable[[Checkpoint], Model]
     convert_config: Callable[[Config], Converted]
-    convert_tensor: Callable[[str, tuple[int, ...], Config], Renamed | None]
+    convert_tensor: Callable[[str, tuple[int, ...], Config], list[Part]]
 
 
 class Reader:
@@ -48,9 +62,9 @@ class Reader:
         if not condition:
             raise ModelError(f"{self._checkpoint.paths[0]}: {fault}")
 
-    def count(self, key: str, limit: int, default: int | None = None) -> int:
+    def count(self, key: str, limit: int, default: int | None = None, least: int = 1) -> int:
         value = self._checkpoint.setting(self._prefix + key, int, default)
-        self.require(1 <= value <= limit, f"{self._prefix}{key} is {value}, but must be from 1 to {limit}")
+        self.require(least <= value <= limit, f"{self._prefix}{key} is {value}, but must be from {least} to {limit}")
         return value
 
     def positive(self, key: str, default: float | None = None) -> float:
@@ -74,8 +88,10 @@ class Reader:
         self.require(self.has(name), f"the tensor {name} is missing")
         tensor = self._checkpoint.tensors[name]
         self.require(
-            tensor.shape == shape, f"the tensor {name} has shape {tensor.shape}, but the settings need {shape}"
+            shape in (tensor.shape, (1, *tensor.shape)),
+            f"the tensor {name} has shape {tensor.shape}, but the settings need {shape}",
         )
+        self.require(len(shape) > 1 or not tensor.type.quantized, f"the vector {name} must hold floats")
         self._unused.discard(name)
         return Weight(name, tensor.type, shape)
 
@@ -85,6 +101,9 @@ class Reader:
         numbers: list[float] = dequantize(self._checkpoint.tensors[name].read(), kind)[0].tolist()
         self.require(all(1e-30 < x < math.inf for x in numbers), f"the tensor {name} must hold positive numbers")
         return numbers
+
+    def ignore(self, prefixes: tuple[str, ...]) -> None:
+        self._unused = {name for name in self._unused if not name.startswith(prefixes)}
 
     def finish(self) -> None:
         """A tensor that the plan ignores means a variant that would run wrongly."""

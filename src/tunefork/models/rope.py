@@ -24,12 +24,17 @@ def read_angles(file: Reader, head_dim: int) -> Angles:
     return Angles((*frequencies, *[0.0] * ((head_dim - turned) // 2)))
 
 
-def convert_rope(config: Config, head_dim: int) -> Converted:
-    """The settings come without the architecture's prefix."""
+def adjacent_pairs(head_dim: int, turned: int) -> tuple[int, ...]:
+    """The order of a head's dimensions that puts each of the first turned half beside its partner in the second."""
+    return (*(dim + half for dim in range(turned // 2) for half in (0, turned // 2)), *range(turned, head_dim))
+
+
+def convert_rope(config: Config, head_dim: int, rotated_share: float) -> Converted:
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     if not isinstance(rope, Mapping) or head_dim > LARGEST_HEAD:
         raise ModelError(f"config.json: RoPE settings must be an object, for heads of at most {LARGEST_HEAD}")
     base = config_number({**config, **rope}, "rope_theta", 10000.0)
+    head_dim = int(head_dim * min(1, config_number({**config, **rope}, "partial_rotary_factor", rotated_share)))
     settings: dict[str, int | float | str] = {"rope.freq_base": base, "rope.dimension_count": head_dim}
     match rope.get("rope_type", rope.get("type", "default")):
         case "default":

@@ -34,6 +34,7 @@ class Segment:
     pages: Sequence[int]  # the sequence's page ids, from position 0
     wanted: int = 0  # how many of the last rows yield outputs; a step that wants none only fills the cache
     draw: Draw = field(default_factory=Draw)
+    slots: tuple[int, int] = (0, 1)  # recurrent state is read from one and left in the other; slot 0 is the empty state
 
     @property
     def end(self) -> int:

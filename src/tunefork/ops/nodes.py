@@ -10,10 +10,22 @@ from tunefork.quant.types import TensorType
 
 
 @dataclass(frozen=True)
+class Picks:
+    """Of every `period` rows of a matrix, or numbers of a vector, those at these offsets."""
+
+    period: int
+    offsets: tuple[int, ...] | range
+
+
+@dataclass(frozen=True)
 class Weight:
     name: str
     type: TensorType
-    shape: tuple[int, ...]  # (rows, columns), or (width,)
+    shape: tuple[int, ...]  # (width,), (rows, columns), or (experts, rows, columns)
+    picks: Picks | None = None  # applied as the tensor is packed, so that splits and reorderings cost nothing later
+
+    def picked(self, picks: Picks) -> Weight:
+        return replace(self, shape=(self.shape[0] // picks.period * len(picks.offsets), *self.shape[1:]), picks=picks)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -164,3 +176,85 @@ class Sample(Op):
     @cached_property
     def width(self) -> int:
         return 1
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class HeadNorm(Op):
+    """An RMS norm of each head on its own. A head is as wide as the weight."""
+
+    x: Op
+    weight: Weight
+    epsilon: float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Bias(Op):
+    x: Op
+    weight: Weight
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Gate(Op):
+    """x * sigmoid(gate). The gate is as wide as x, or is one number for the row."""
+
+    x: Op
+    gate: Op
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Route(Op):
+    """The ids of the `active` experts with the highest logits, by rank, and then their softmax among themselves.
+
+    Ties go to the lower expert.
+    """
+
+    logits: Op
+    active: int
+
+    @cached_property
+    def width(self) -> int:
+        return 2 * self.active
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Experts(Op):
+    """The routed experts' gated FFNs, weighted and summed in rank order. It rounds what quantized weights multiply."""
+
+    x: Op
+    route: Route
+    gate: Weight
+    up: Weight
+    down: Weight
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Convolve(Op):
+    """SiLU of a causal convolution of each channel, by a float weight of [channel, tap]. It keeps its last inputs."""
+
+    x: Op
+    weight: Weight
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DeltaNet(Op):
+    """The gated delta rule, token by token, on a state S of [key dimension, value dimension] for each value head.
+
+    `mixed` is all queries, all keys, then all values. Value head j uses key head j % key_heads, with q and k of
+    unit length:  S *= exp(rate * softplus(alpha));  S += k (sigmoid(beta) (v - S'k))';  result = S'q / sqrt(key_dim).
+    """
+
+    mixed: Op
+    alpha: Op
+    beta: Op
+    rate: Weight
+    key_heads: int
+    key_dim: int
+
+    @cached_property
+    def width(self) -> int:
+        return self.mixed.width - 2 * self.key_heads * self.key_dim
+
+
+DELTA_EPSILON = 1e-6  # under the root that brings queries and keys to unit length
+
+Recurrent = Convolve | DeltaNet  # their state cannot be cut back, so a sequence resumes only from a snapshot

@@ -4,7 +4,20 @@ from collections import Counter
 from dataclasses import replace
 from functools import cache
 
-from tunefork.ops.nodes import Add, Attention, CacheWrite, MatMul, Op, Quantize, RmsNorm, Rope, Select, SwiGlu
+from tunefork.ops.nodes import (
+    Add,
+    Attention,
+    CacheWrite,
+    Gate,
+    MatMul,
+    Op,
+    Quantize,
+    Recurrent,
+    RmsNorm,
+    Rope,
+    Select,
+    SwiGlu,
+)
 from tunefork.ops.plan import Plan, ancestry
 
 
@@ -13,8 +26,8 @@ def prepare(plan: Plan) -> Plan:
 
 
 def narrow(plan: Plan) -> Plan:
-    """Run what no later attention needs, such as the last FFN and the head, on the wanted rows only."""
-    every_row = set(ancestry(op for op in plan.ops if isinstance(op, Attention) or not op.inputs))
+    """Run what no attention or state needs, such as the last FFN and the head, on the wanted rows only."""
+    every_row = set(ancestry(op for op in plan.ops if isinstance(op, Attention | Recurrent) or not op.inputs))
     select = cache(Select)
 
     def rule(op: Op, copy: Op) -> Op:
@@ -45,7 +58,7 @@ def fuse(plan: Plan) -> Plan:
 
     def merged(op: Op) -> Op:
         match op:
-            case Quantize(x=RmsNorm() | MatMul() | Attention() as x) if x in private:
+            case Quantize(x=RmsNorm() | MatMul() | Attention() | SwiGlu() | Gate() as x) if x in private:
                 return replace(x, quantize=True)
             case SwiGlu(gate=MatMul() as gate, up=MatMul() as up) if (
                 plain_product(gate) and plain_product(up) and gate.x is up.x and gate.weight.type == up.weight.type

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from tunefork.ops.nodes import CacheWrite, Op, Weight
+from tunefork.ops.nodes import CacheWrite, Op, Recurrent, Weight
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,8 +20,8 @@ class Plan:
         return list(dict.fromkeys(weight for op in self.ops for weight in op.weights))
 
     @cached_property
-    def cache_writes(self) -> list[CacheWrite]:
-        return [op for op in self.ops if isinstance(op, CacheWrite)]
+    def state_writes(self) -> list[Op]:
+        return [op for op in self.ops if isinstance(op, CacheWrite | Recurrent)]
 
     def rewritten(self, rule: Callable[[Op, Op], Op]) -> "Plan":
         """Replace each op by `rule(op, copy)`, where the copy reads the replacements of the op's inputs."""

@@ -18,11 +18,12 @@ class Reference:
     def __init__(self, plan: Plan, weights: Callable[[Weight], Floats], codec: KvCodec) -> None:
         self._plan, self._weights, self._codec = plan, weights, codec
         self._cache: dict[int, Floats] = {}  # by layer: [keys and values, position, head, dimension], not rounded
+        self._states: dict[Op, Floats] = {}  # of recurrent ops, so segments must come in order
 
     def run(self, segment: Segment, inputs: Mapping[str, Floats] | None = None) -> dict[str, Floats]:
         """The plan's outputs. That of `Sample` is the distribution that it draws from."""
         results: dict[Op, Floats] = {}
-        for op in self._plan.ops if segment.wanted else ancestry(self._plan.cache_writes):
+        for op in self._plan.ops if segment.wanted else ancestry(self._plan.state_writes):
             sources = {name: results[source] for name, source in op.inputs.items()}
             result = self._evaluate(op, sources, segment, inputs or {}).astype(np.float32)
             results[op] = round_activations(result) if op.quantize else result
@@ -38,9 +39,29 @@ class Reference:
                 return of["x"][len(segment.tokens) - segment.wanted :]
             case nodes.Quantize():
                 return round_activations(of["x"])
-            case nodes.RmsNorm():
-                root: Floats = np.sqrt(np.mean(of["x"] ** 2, -1, keepdims=True) + op.epsilon)
-                return of["x"] / root * self._weights(op.weight)
+            case nodes.RmsNorm() | nodes.HeadNorm():
+                parts = of["x"].reshape(-1, op.weight.shape[0])
+                normed: Floats = parts / np.sqrt(np.mean(parts**2, -1, keepdims=True) + op.epsilon)
+                return (normed * self._weights(op.weight)).reshape(-1, op.width)
+            case nodes.Bias():
+                return of["x"] + self._weights(op.weight)
+            case nodes.Gate():
+                return of["x"] * sigmoid(of["gate"])
+            case nodes.Route():
+                ids = np.argsort(-of["logits"], -1, kind="stable")[:, : op.active]
+                weights = np.exp(np.take_along_axis(of["logits"], ids, -1) - of["logits"].max(-1, keepdims=True))
+                return np.hstack([ids, weights / weights.sum(-1, keepdims=True)])
+            case nodes.Experts():
+                return np.array([self._experts(op, x[None], route)[0] for x, route in zip(of["x"], of["route"])])
+            case nodes.Convolve():
+                taps = self._weights(op.weight).T
+                window = np.vstack([self._states[op] if segment.start else 0 * taps[1:], of["x"]])
+                self._states[op] = window[len(of["x"]) :]
+                return silu(np.sum([tap * window[n : n + len(of["x"])] for n, tap in enumerate(taps)], 0))
+            case nodes.DeltaNet():
+                state = self._states[op] if segment.start else np.zeros((), np.float32)
+                result, self._states[op] = delta_net(op, state, self._weights(op.rate), **of)
+                return result
             case nodes.Add():
                 return of["x"] + of["y"]
             case nodes.SwiGlu():
@@ -67,10 +88,40 @@ class Reference:
                 return np.array([distribution(row, segment.draw) for row in of["logits"]])
         raise NotImplementedError(type(op).__name__)
 
+    def _experts(self, op: nodes.Experts, x: Floats, route: Floats) -> Floats:
+        def product(rows: Floats, weight: Weight, expert: float) -> Floats:
+            matrix: Floats = self._weights(weight)[int(expert)]
+            return (round_activations(rows) if weight.type.quantized else rows) @ matrix.T
+
+        total = np.zeros_like(x)
+        for expert, weight in zip(*np.split(route, 2)):
+            total += weight * product(silu(product(x, op.gate, expert)) * product(x, op.up, expert), op.down, expert)
+        return total
+
+
+def sigmoid(x: Floats) -> Floats:
+    result: Floats = np.exp(-np.logaddexp(0, -x))
+    return result
+
 
 def silu(x: Floats) -> Floats:
-    result: Floats = x * np.exp(-np.logaddexp(0, -x))
-    return result
+    return x * sigmoid(x)
+
+
+def delta_net(
+    op: nodes.DeltaNet, state: Floats, rates: Floats, mixed: Floats, alpha: Floats, beta: Floats
+) -> tuple[Floats, Floats]:
+    """The results, and the new state as [head, key dimension, value dimension]."""
+    heads, results = len(rates), []
+    for row, decay, strength in zip(mixed, np.exp(rates * np.logaddexp(0, alpha)), sigmoid(beta)):
+        pairs = row[: -op.width].reshape(2, op.key_heads, op.key_dim, 1)
+        pairs = pairs / np.sqrt((pairs**2).sum(2, keepdims=True) + nodes.DELTA_EPSILON)
+        query, key = pairs[:, np.arange(heads) % op.key_heads]
+        state = state * decay[:, None, None]
+        error = row[-op.width :].reshape(heads, 1, -1) - (state * key).sum(1, keepdims=True)
+        state = state + key * error * strength[:, None, None]
+        results.append((state * query).sum(1).ravel() * op.key_dim**-0.5)
+    return np.array(results), state
 
 
 def rope(x: Floats, angles: Floats | None) -> Floats:

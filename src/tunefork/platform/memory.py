@@ -52,14 +52,16 @@ def allocate(size: int, *, huge: bool = False) -> Bytes:
 
 
 def map_file(path: Path) -> Bytes:
-    """Read-only, and shared with every process that maps the same file."""
+    """Read-only, and shared with every process that maps the same file. It is read in now, not in mid-reply."""
     try:
         with path.open("rb") as file:
             region = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
         raise ResourceError(f"cannot map {path} into memory: {error.strerror}") from None
     _advise(region, "MADV_HUGEPAGE")
-    return np.frombuffer(region, np.uint8)
+    data = np.frombuffer(region, np.uint8)
+    data[:: 2**16].max()  # systems bring in at least this much around each page that is touched
+    return data
 
 
 def drop_cached(path: Path) -> None:

@@ -1,18 +1,21 @@
 """What there is to tune in a plan: each distinct kernel, cut loose from the model."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 
 from tunefork.devices.cpu.executor import GENERATING_SHAPES
-from tunefork.devices.cpu.lowering import Lowering
+from tunefork.devices.cpu.lowering import Call, Lowering
+from tunefork.kernels.cpu.attention import AttentionKernel
 from tunefork.kernels.cpu.kernel import Kernel
+from tunefork.kernels.cpu.matmul import MatMulKernel
 from tunefork.kernels.cpu.tables import MOST_ROWS
-from tunefork.ops.nodes import Attention, CacheWrite, Input, MatMul, Op, Quantize
+from tunefork.ops.nodes import Attention, CacheWrite, Experts, Input, MatMul, Op, Quantize, Weight
 from tunefork.ops.plan import Plan
 from tunefork.quant.kv import KvCodec
 
 DEPTH = 4096  # attention is tuned at this many positions
 
+_MULTIPLIES_A_BYTE = 8  # that a CPU does, roughly, in the time that it takes to read one
 _SHARE_OF_WORK = {1: 0.45, 2: 0.04, 8: 0.06, MOST_ROWS: 0.45}  # of an agent's time, roughly, by row class
 
 
@@ -22,7 +25,7 @@ class Problem:
     op: MatMul | Attention  # reads nothing but `Input`s
     codec: KvCodec
     rows: int
-    importance: float  # its estimated share of a session's time
+    importance: float = 0.0  # its estimated share of a session's time
 
     @property
     def title(self) -> str:
@@ -51,31 +54,35 @@ class Problem:
 
 def find_problems(plan: Plan, codec: KvCodec) -> list[Problem]:
     """The most important first."""
-    calls, problems = Lowering(plan, codec).calls, dict[Kernel, Problem]()
-    importance = Counter[Kernel]()
-    tunable = [call for call in calls if isinstance(call.op, MatMul | Attention) and call.kernel.space]
-    counts = Counter((call.kernel, call.count) for call in tunable)
+    alike = defaultdict[tuple[Kernel, bool], list[Call]](list)
+    for call in Lowering(plan, codec).calls:
+        if call.kernel.space:
+            alike[call.kernel, call.narrowed].append(call)
+    problems, importance = dict[Kernel, Problem](), Counter[Kernel]()
     for shape in GENERATING_SHAPES:
         costs = Counter[Kernel]()
-        for call in {(call.kernel, call.count): call for call in tunable}.values():
-            assert isinstance(call.op, MatMul | Attention)
-            kernel, rows = call.variant(shape), shape.wanted if call.count == "any_wanted" else shape.rows
-            timed_rows = (64 if shape.prefill else 1) if isinstance(call.op, Attention) else rows
-            problem = problems.setdefault(kernel, Problem(kernel, _isolated(call.op), codec, timed_rows, 0.0))
-            costs[kernel] += counts[call.kernel, call.count] * max(
-                problem.bytes_read * 8, problem.multiplies * rows // problem.rows
+        for call, *others in alike.values():
+            kernel = call.variant(shape)
+            problem = problems.setdefault(kernel, _isolated(kernel, call.op, codec))
+            uses = call.rows(shape) * (call.op.route.active if isinstance(call.op, Experts) else 1) / problem.rows
+            costs[kernel] += round(
+                (1 + len(others)) * uses * max(_MULTIPLIES_A_BYTE * problem.bytes_read, problem.multiplies)
             )
         for kernel, cost in costs.items():
             importance[kernel] += round(1e6 * _SHARE_OF_WORK[shape.rows] * cost / costs.total())
     return [replace(problems[kernel], importance=(1 + parts) / 1e6) for kernel, parts in importance.most_common()]
 
 
-def _isolated(op: MatMul | Attention) -> MatMul | Attention:
-    def fresh(op: Op) -> dict[str, Op]:
-        return {name: Input(name, source.width) for name, source in op.inputs.items()}
-
-    if isinstance(op, Attention):
-        cache: CacheWrite = op.cache.reading(fresh(op.cache))
-        return op.reading(fresh(op) | {"cache": cache} | ({"angles": cache.angles} if cache.angles else {}))
-    inputs = fresh(op)
-    return op.reading(inputs | {"x": Quantize(inputs["x"])} if op.weight.type.quantized else inputs)
+def _isolated(kernel: Kernel, op: Op, codec: KvCodec) -> Problem:
+    """An expert's matrix is tuned as a dense one of its shape."""
+    if isinstance(kernel, MatMulKernel):
+        x, weight = Input("x", kernel.columns), Weight("weight", kernel.type, (kernel.outputs, kernel.columns))
+        gate, residual = (
+            weight if kernel.gated else None,
+            Input("residual", kernel.outputs) if kernel.residual else None,
+        )
+        product = MatMul(Quantize(x) if kernel.type.quantized else x, weight, gate, residual, quantize=kernel.quantize)
+        return Problem(kernel, product, codec, kernel.row_class)
+    assert isinstance(kernel, AttentionKernel) and isinstance(op, Attention)
+    cache = CacheWrite(Input("keys", op.cache.width), Input("values", op.cache.width), 0, op.cache.head_dim)
+    return Problem(kernel, Attention(Input("queries", op.width), cache, op.scale), codec, 64 if kernel.prefill else 1)

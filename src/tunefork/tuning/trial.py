@@ -7,7 +7,7 @@ import numpy as np
 from tunefork.devices.cpu.executor import Executor
 from tunefork.devices.cpu.packing import PackedWeights, pack_in_memory, packed_bytes
 from tunefork.devices.cpu.team import Program, Team
-from tunefork.kernels.cpu.formats import PLANES
+from tunefork.kernels.cpu.formats import PLANES, Matrix
 from tunefork.kernels.cpu.kernel import Kernel
 from tunefork.ops.batch import Segment
 from tunefork.ops.nodes import Attention, Input, MatMul, Op, Weight
@@ -58,10 +58,11 @@ class Trial:
         tiles = pack_in_memory(list(stored), lambda weight, first, count: stored[weight][first:][:count], self._team)
         size, offsets = packed_bytes(op.weight), dict[Weight, int]()
         data = memory.allocate(copies * len(small) * size, huge=True)
+        source, target = (Matrix(op.weight.type, rows, op.x.width) for rows in (_DISTINCT_ROWS, op.width))
         for index, (name, weight) in enumerate(small.items()):
-            planes = tiles.data[tiles.offsets[weight] :][: packed_bytes(weight)].reshape(PLANES, -1)
-            repeated = [np.resize(plane[: stored[weight].size // PLANES], size // PLANES) for plane in planes]
-            data.reshape(copies, len(small), PLANES, -1)[:, index] = repeated
+            planes = tiles.data[tiles.offsets[weight] :][: PLANES * source.plane_bytes].reshape(PLANES, -1)
+            repeated = [np.resize(plane[: source.strips * source.tile_bytes], target.plane_bytes) for plane in planes]
+            data.reshape(copies, len(small), size)[:, index, : PLANES * target.plane_bytes] = np.concatenate(repeated)
             offsets |= {weights(n, op.width)[name]: (n * len(small) + index) * size for n in range(copies)}
         ops: list[Op] = [replace(op, **weights(n, op.width)) for n in range(copies)]  # type: ignore[arg-type]
         twin = replace(op, residual=op.residual and Input("residual", _DISTINCT_ROWS), **small)  # type: ignore[arg-type]

@@ -41,31 +41,33 @@ class Executor:
         self._inputs = {op.name: op for op in plan.ops if isinstance(op, nodes.Input)}
         lasting = [self._lowering.buffers[op] for op in (*self._inputs.values(), *plan.outputs.values())]
         self.memory = buffers.allocate(self.calls, lasting)
-        self.pages = PageMemory(self._lowering.page_bytes)
+        self._outputs = {name: self._view(op) for name, op in plan.outputs.items()}
+        self.pages = PageMemory(self._lowering.page_bytes, "the KV cache")
+        self.states = PageMemory(self._lowering.state_bytes, "recurrent state")
         vocabulary = min((op.table.shape[0] for op in plan.ops if isinstance(op, nodes.Embed)), default=1)
         logits = min((op.logits.width for op in plan.ops if isinstance(op, nodes.Sample)), default=0)
-        self._step = Step(self.pages, vocabulary, logits)
+        self._step = Step(self.pages, self.states, vocabulary, logits)
         self._programs: dict[Shape, Program] = {}
         self._cache_filled_after = max(
-            (n + 1 for n, c in enumerate(self.calls) if c.op in plan.cache_writes), default=0
+            (n + 1 for n, c in enumerate(self.calls) if c.op in plan.state_writes), default=0
         )
 
     def program(self, shape: Shape) -> Program:
         """Compiled on first use."""
         if shape not in self._programs:
-            tuned: dict[tuple[Kernel, str], Kernel] = {}
+            tuned: dict[tuple[Kernel, bool], Kernel] = {}
             records = []
             for call, waits in zip(self.calls, buffers.barriers(self.calls)):
-                if (call.kernel, call.count) not in tuned:
+                if (call.kernel, call.narrowed) not in tuned:
                     default = call.variant(shape)
-                    tuned[call.kernel, call.count] = default.tuned(self._choices.get(default.key, {})) or default
-                records.append(self.record(call, tuned[call.kernel, call.count], waits))
+                    tuned[call.kernel, call.narrowed] = default.tuned(self._choices.get(default.key, {})) or default
+                records.append(self.record(call, tuned[call.kernel, call.narrowed], waits))
             self._programs[shape] = self._team.compile(records)
         return self._programs[shape]
 
     def record(self, call: Call, kernel: Kernel, waits: bool = True) -> Record:
         arguments = [self._address(argument) for argument in call.arguments]
-        return Record(kernel, arguments, call.factor, self._step.addresses[call.count], waits)
+        return Record(kernel, arguments, call.factor, self._address(call.count), waits)
 
     def run(self, batch: Sequence[Segment]) -> None:
         """One step, in one native call."""
@@ -74,22 +76,21 @@ class Executor:
 
     def feed(self, name: str, values: Floats) -> None:
         """Set an `Input` for the coming steps."""
-        op = self._inputs[name]
-        self._rows(op, len(values)).view(np.float32)[:, : op.width] = values
+        self._view(self._inputs[name])[: len(values)] = values
 
     def output(self, name: str) -> NDArray[Any]:
         """An output of the last step, as [rows, width]. It may be a view, which the next step overwrites."""
         op = self._plan.outputs[name]
-        data = self._rows(op, self._step.counts[self._lowering.counts[op]])
-        if is_quantized(op):
-            blocks = data[:, : rows.block_count(op.width) * rows.QUANTIZED_BLOCK_BYTES].view(_QUANTIZED_BLOCK)
-            values: Floats = blocks["codes"] * blocks["scale"][..., None]
-            return values.reshape(len(data), op.width)
-        return data.view(np.int32 if isinstance(op, nodes.Sample) else np.float32)[:, : op.width]
+        data = self._outputs[name][: self._step.counts[self._lowering.counts[op]]]
+        return (data["codes"] * data["scale"][..., None]).reshape(len(data), op.width) if is_quantized(op) else data
 
-    def _rows(self, op: Op, count: int) -> memory.Bytes:
+    def _view(self, op: Op) -> NDArray[Any]:
+        """All rows of the op's buffer, without their padding."""
         stride = rows.row_stride(op.width, is_quantized(op))
-        return self.memory[self._lowering.buffers[op]][: count * stride].reshape(count, stride)
+        data = self.memory[self._lowering.buffers[op]][: MOST_ROWS * stride].reshape(MOST_ROWS, stride)
+        if is_quantized(op):
+            return data[:, : rows.block_count(op.width) * rows.QUANTIZED_BLOCK_BYTES].view(_QUANTIZED_BLOCK)
+        return data.view(np.int32 if isinstance(op, nodes.Sample) else np.float32)[:, : op.width]
 
     def _address(self, argument: Argument) -> int:
         match argument:

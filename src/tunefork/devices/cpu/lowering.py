@@ -7,11 +7,11 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from tunefork.kernels.cpu import elementwise, heads, rope
+from tunefork.kernels.cpu import elementwise, experts, heads, recurrent, rope
 from tunefork.kernels.cpu.attention import AttentionKernel
 from tunefork.kernels.cpu.formats import Matrix
 from tunefork.kernels.cpu.kernel import Kernel
-from tunefork.kernels.cpu.matmul import MatMulKernel
+from tunefork.kernels.cpu.matmul import MatMulKernel, row_class
 from tunefork.kernels.cpu.pack import EmbedKernel
 from tunefork.kernels.cpu.rows import SPARE_ROWS, row_stride
 from tunefork.kernels.cpu.sample import SampleKernel
@@ -21,8 +21,9 @@ from tunefork.ops.nodes import Op, Weight
 from tunefork.ops.plan import Plan
 from tunefork.quant.kv import KvCodec
 
-Count = Literal["rows", "wanted", "units", "any_rows", "any_wanted"]  # the last two are 0 or 1
-StepTable = Literal["row_table", "wanted_table", "unit_table"]
+# Cells and tables that every step fills. The last two cells start tables of one group, or of none.
+Count = Literal["rows", "wanted", "units", "segments", "group_of_rows", "group_of_wanted"]
+StepTable = Literal["row_table", "wanted_table", "unit_table", "segment_table"]
 
 
 @dataclass(frozen=True)
@@ -48,15 +49,18 @@ class Call:
     kernel: Kernel  # a tunable one is still to be specialised to the step's shape
     arguments: tuple[Argument, ...]
     writes: Buffer
-    count: Count
+    count: Count | Buffer  # a buffer is one of the arguments, and starts with the count
     factor: int = 1
+    narrowed: bool = False  # whether the op runs on the wanted rows only
+
+    def rows(self, shape: Shape) -> int:
+        return shape.wanted if self.narrowed else shape.rows
 
     def variant(self, shape: Shape) -> Kernel:
         """The untuned kernel for steps of this shape."""
         if isinstance(self.kernel, MatMulKernel):
-            return replace(
-                self.kernel, row_class=shape.rows if self.count == "any_rows" else shape.wanted
-            ).with_defaults()
+            share = self.op.route.active / self.op.route.logits.width if isinstance(self.op, nodes.Experts) else 1
+            return replace(self.kernel, row_class=row_class(share * self.rows(shape))).with_defaults()
         if isinstance(self.kernel, AttentionKernel):
             return replace(self.kernel, prefill=shape.prefill).with_defaults()
         return self.kernel
@@ -66,20 +70,23 @@ def is_quantized(op: Op) -> bool:
     return op.quantize or isinstance(op, nodes.Quantize)
 
 
+def _rows(width: int, quantized: bool, copies: int = 1) -> Buffer:
+    return Buffer((copies * MOST_ROWS + SPARE_ROWS) * row_stride(width, quantized))
+
+
 class Lowering:
     def __init__(self, plan: Plan, codec: KvCodec) -> None:
         self._codec = codec
         self.buffers: dict[Op, Buffer] = {}
         self.counts: dict[Op, Literal["rows", "wanted"]] = {}
-        self.page_bytes = 0
+        self.page_bytes = self.state_bytes = 0
         self._layers: dict[Op, NDArray[np.int64]] = {}  # each cache write's offset in a page
         self.calls: list[Call] = []
         for op in plan.ops:
             narrowed = isinstance(op, nodes.Select) or any(self.counts[x] == "wanted" for x in op.inputs.values())
             self.counts[op] = "wanted" if narrowed else "rows"
-            stride = 0 if isinstance(op, nodes.CacheWrite) else row_stride(op.width, is_quantized(op))
-            self.buffers[op] = Buffer((MOST_ROWS + SPARE_ROWS) * stride)
-            self.calls += self._lower(op)
+            self.buffers[op] = Buffer(0) if isinstance(op, nodes.CacheWrite) else _rows(op.width, is_quantized(op))
+            self.calls += [replace(call, narrowed=narrowed) for call in self._lower(op)]
 
     def _lower(self, op: Op) -> Iterator[Call]:
         of = {name: self.buffers[source] for name, source in op.inputs.items()}
@@ -103,7 +110,25 @@ class Lowering:
             case nodes.Add():
                 yield by_row(elementwise.AddKernel(op.width), of["x"], of["y"])
             case nodes.SwiGlu():
-                yield by_row(elementwise.SwiGluKernel(op.width), of["gate"], of["up"])
+                yield by_row(elementwise.SwiGluKernel(op.width, op.quantize), of["gate"], of["up"])
+            case nodes.HeadNorm():
+                yield by_row(
+                    elementwise.HeadNormKernel(op.width, False, op.weight.shape[0], op.epsilon), of["x"], op.weight
+                )
+            case nodes.Bias():
+                yield by_row(elementwise.BiasKernel(op.width), of["x"], op.weight)
+            case nodes.Gate():
+                yield by_row(elementwise.GateKernel(op.width, op.quantize, op.gate.width == 1), of["x"], of["gate"])
+            case nodes.Route():
+                yield by_row(experts.RouteKernel(experts.Routing(op.logits.width, op.active)), of["logits"])
+            case nodes.Experts():
+                yield from self._lower_experts(op, of, out)
+            case nodes.Convolve():
+                convolve = recurrent.ConvolveKernel(Matrix(op.weight.type, *op.weight.shape))
+                yield self._lower_recurrent(op, convolve, of["x"], op.weight)
+            case nodes.DeltaNet():
+                delta = recurrent.DeltaNetKernel(op.key_heads, op.key_dim, op.beta.width, op.width // op.beta.width)
+                yield self._lower_recurrent(op, delta, of["mixed"], of["alpha"], of["beta"], op.rate)
             case nodes.Angles():
                 steps = np.pad(rope.phase_steps(op.frequencies), (0, 8))
                 yield by_row(rope.AnglesKernel(op.width // 2), "row_table", steps)
@@ -116,10 +141,9 @@ class Lowering:
                 kernel = MatMulKernel(
                     op.weight.type, op.width, op.x.width, 1, bool(op.gate), "residual" in of, op.quantize
                 )
-                arguments = (count, of["x"], out, of.get("residual"), op.weight, op.gate)
-                yield Call(
-                    op, kernel, arguments, out, "any_rows" if count == "rows" else "any_wanted", kernel.matrix.strips
-                )
+                group: Count = "group_of_rows" if count == "rows" else "group_of_wanted"
+                arguments = (group, of["x"], out, of.get("residual"), op.weight, op.gate)
+                yield Call(op, kernel, arguments, out, group, kernel.matrix.strips)
             case nodes.CacheWrite():
                 shape = heads.Heads(self._codec, op.head_dim, op.heads)
                 self._layers[op] = np.array([self.page_bytes], np.int64)
@@ -130,6 +154,27 @@ class Lowering:
                 yield from self._lower_attention(op, of, out)
             case _:
                 raise NotImplementedError(type(op).__name__)
+
+    def _lower_recurrent(
+        self, op: Op, kernel: recurrent.ConvolveKernel | recurrent.DeltaNetKernel, *inputs: Argument
+    ) -> Call:
+        offset, out = np.array([self.state_bytes], np.int64), self.buffers[op]
+        self.state_bytes += kernel.pieces * kernel.piece_bytes
+        return Call(op, kernel, ("segment_table", offset, *inputs, out), out, "segments", kernel.pieces)
+
+    def _lower_experts(self, op: nodes.Experts, of: dict[str, Buffer], out: Buffer) -> Iterator[Call]:
+        (count, inner, width), active, rows = op.up.shape, op.route.active, self.counts[op]
+        routing = experts.Routing(count, active)
+        up = MatMulKernel(op.up.type, inner, width, 1, gated=True, quantize=op.down.type.quantized)
+        down = MatMulKernel(op.down.type, width, inner, 1)
+        dispatch, inputs = Buffer(routing.dispatch_bytes), _rows(width, op.up.type.quantized, active)
+        hidden, results = _rows(inner, up.quantize, active), _rows(width, False, active)
+        yield Call(op, experts.GroupKernel(routing), (rows, of["route"], dispatch), dispatch, "group_of_rows")
+        scatter = experts.ScatterKernel(routing, width, op.up.type.quantized)
+        yield Call(op, scatter, (dispatch, of["x"], inputs), inputs, rows, active)
+        yield Call(op, up, (dispatch, inputs, hidden, None, op.up, op.gate), hidden, dispatch, up.matrix.strips)
+        yield Call(op, down, (dispatch, hidden, results, None, op.down), results, dispatch, down.matrix.strips)
+        yield Call(op, experts.CombineKernel(routing, width), (dispatch, of["route"], results, out), out, rows)
 
     def _lower_attention(self, op: nodes.Attention, of: dict[str, Buffer], out: Buffer) -> Iterator[Call]:
         shape = heads.Heads(self._codec, op.cache.head_dim, op.cache.heads, op.width // op.cache.width)

@@ -2,6 +2,8 @@
 
 import hashlib
 import inspect
+import itertools
+import math
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +14,8 @@ import numpy as np
 from tunefork import home
 from tunefork.devices.cpu.team import Record, Team
 from tunefork.kernels.cpu import formats, pack
-from tunefork.kernels.cpu.formats import PLANES, STRIP, Matrix
+from tunefork.kernels.cpu.formats import MEMORY_PAGE, PLANES, STRIP, Matrix
+from tunefork.kernels.cpu.kernel import round_up
 from tunefork.kernels.cpu.rows import row_stride
 from tunefork.lang.values import LANES
 from tunefork.ops.nodes import Weight
@@ -42,8 +45,8 @@ class PackedWeights:
 
 def packed_bytes(weight: Weight) -> int:
     if len(weight.shape) == 1:
-        return row_stride(weight.shape[0])
-    return PLANES * Matrix(weight.type, *weight.shape).plane_bytes
+        return round_up(row_stride(weight.shape[0]), MEMORY_PAGE)
+    return math.prod(weight.shape[:-2]) * Matrix(weight.type, *weight.shape[-2:]).size
 
 
 def pack_in_memory(weights: Sequence[Weight], read: Read, team: Team) -> PackedWeights:
@@ -58,7 +61,15 @@ def load_packed(checkpoint: Checkpoint, weights: Sequence[Weight], team: Team) -
     """Map the checkpoint's packed file, first making it if it is missing, out of date or was tampered with."""
 
     def read(weight: Weight, first: int, count: int) -> Bytes:
-        return checkpoint.tensors[weight.name].read(first, count)
+        tensor, picks = checkpoint.tensors[weight.name], weight.picks
+        if picks is None:
+            return tensor.read(first, count)
+        chosen = np.add.outer(np.arange(0, tensor.shape[0], picks.period), picks.offsets).ravel()
+        if len(weight.shape) == 1:
+            return tensor.read().reshape(-1, weight.type.block_bytes)[chosen].reshape(1, -1)
+        chosen = chosen[first : first + count]
+        rows: Bytes = tensor.read(int(chosen.min()), int(np.ptp(chosen)) + 1)[chosen - chosen.min()]
+        return rows
 
     offsets, size = _layout(weights)
     memory.require(size, "the model's weights")
@@ -102,12 +113,13 @@ def _pieces(offsets: dict[Weight, int], read: Read, team: Team) -> Iterator[tupl
         if len(weight.shape) == 1:
             yield offset, dequantize(read(weight, 0, 1), weight.type).view(np.uint8).ravel()
             continue
-        matrix = Matrix(weight.type, *weight.shape)
+        matrix = Matrix(weight.type, *weight.shape[-2:])
         step = STRIP * (1 + _SLAB_BYTES // (PLANES * matrix.tile_bytes))
-        for first in range(0, matrix.rows, step):
-            strips = _pack_strips(matrix, read(weight, first, min(step, matrix.rows - first)), team)
+        for expert, first in itertools.product(range(math.prod(weight.shape[:-2])), range(0, matrix.rows, step)):
+            rows = read(weight, expert * matrix.rows + first, min(step, matrix.rows - first))
+            strips, start = _pack_strips(matrix, rows, team), offset + expert * matrix.size
             for plane in range(PLANES):
-                yield offset + plane * matrix.plane_bytes + first // STRIP * matrix.tile_bytes, strips[:, plane].ravel()
+                yield start + plane * matrix.plane_bytes + first // STRIP * matrix.tile_bytes, strips[:, plane].ravel()
 
 
 def _pack_strips(matrix: Matrix, rows: Bytes, team: Team) -> Bytes:

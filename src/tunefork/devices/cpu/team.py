@@ -47,6 +47,7 @@ class Team:
         self._scratch = [memory.allocate(_SCRATCH_BYTES) for _ in range(threads)]
         self._arguments = [(memory.address(self._control), n, memory.address(self._scratch[n])) for n in range(threads)]
         self._running, self._closed = threading.Lock(), False
+        self._program: Program | None = None
         self._helpers: list[tuple[threading.Thread, threading.Event]] = []
         for index in range(1, threads):
             self._start_helper(index)
@@ -62,7 +63,9 @@ class Team:
 
     def run(self, program: Program) -> None:
         with self._running:
-            self._control[team.FIRST], self._control[team.RECORDS] = program.ctypes.data, len(program)
+            if program is not self._program:
+                self._control[team.FIRST], self._control[team.RECORDS] = memory.address(program), len(program)
+                self._program = program
             for _, wake in self._helpers:
                 wake.set()  # always, since one that looks awake may be on its way to sleep
             self._lead(*self._arguments[0])

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tunefork.kernels.cpu.kernel import Kernel
-from tunefork.kernels.cpu.rows import block_count, load_block, row_stride, store_block
+from tunefork.kernels.cpu.rope import load_head
+from tunefork.kernels.cpu.rows import block_count, load_block, load_vectors, row_stride, store_block, store_vectors
 from tunefork.kernels.cpu.tables import WANTED
 from tunefork.lang import maths
 from tunefork.lang.builder import Builder
@@ -72,3 +73,39 @@ class RmsNormKernel(RowKernel):
         mean = maths.total(*(total.value for total in squares)) * (1 / self.width)
         inverse = 1.0 / maths.sqrt(mean + self.epsilon)
         self._map(k, lambda value, gain: value * inverse * gain, [row, weight], out)
+
+
+@dataclass(frozen=True)
+class HeadNormKernel(RowKernel):
+    """Each head overwrites the padding of the one before."""
+
+    head_dim: int = 0
+    epsilon: float = 0.0
+
+    def generate(self, k: Builder) -> None:
+        x, weight, out = k.arguments(3)
+        source, target = self._rows(k, x, out)
+        with k.loop(4 * self.width, step=4 * self.head_dim) as offset:
+            head = load_head(k, source + offset, self.head_dim)
+            inverse = 1.0 / maths.sqrt(maths.total(*(x * x for x in head)) * (1 / self.head_dim) + self.epsilon)
+            store_vectors(target + offset, [x * inverse * w for x, w in zip(head, load_vectors(weight, len(head)))])
+
+
+@dataclass(frozen=True)
+class BiasKernel(RowKernel):
+    def generate(self, k: Builder) -> None:
+        x, weight, out = k.arguments(3)
+        self._map(k, lambda value, bias: value + bias, [*self._rows(k, x), weight], out)
+
+
+@dataclass(frozen=True)
+class GateKernel(RowKernel):
+    single: bool = False  # whether the gate is one number for the row
+
+    def generate(self, k: Builder) -> None:
+        x, gate, out = k.arguments(3)
+        if self.single:
+            opening = maths.sigmoid(k, gate.broadcast(k.item * row_stride(1)))
+            self._map(k, lambda value: value * opening, self._rows(k, x), out)
+        else:
+            self._map(k, lambda value, logit: value * maths.sigmoid(k, logit), self._rows(k, x, gate), out)

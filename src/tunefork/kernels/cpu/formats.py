@@ -18,6 +18,7 @@ from tunefork.quant.types import TensorType
 
 STRIP = BLOCK  # rows, whose outputs make one block of activations
 PLANES = STRIP // LANES
+MEMORY_PAGE = 4096
 
 _EACH_BYTE = 0x01010101
 
@@ -40,6 +41,9 @@ class Block:
 
     def half(self, offset: int) -> Value:
         return self.k.chip.from_half(self.load(vector(I16), offset))
+
+    def byte(self, offset: int) -> Value:
+        return self.load(vector(I8), offset).to(INTS, signed=False)
 
     def bits(self, offset: int, first: int, count: int, to: int = 0) -> Value:
         """From each of four bytes, `count` bits that start at bit `first`, moved to start at bit `to`."""
@@ -106,8 +110,34 @@ def _q5_0(block: Block) -> Iterator[Run]:
     yield Run(lambda quad: _nibbles(block, 6, quad) | block.bits(2, quad, 1, to=4), block.half(0))
 
 
+def _q5_1(block: Block) -> Iterator[Run]:
+    yield Run(lambda quad: _nibbles(block, 8, quad) | block.bits(4, quad, 1, to=4), block.half(0), block.half(2))
+
+
 def _q8_0(block: Block) -> Iterator[Run]:
     yield Run(lambda quad: block.load(INTS, 2 + 4 * quad), block.half(0))
+
+
+def _crumbs(block: Block, offset: int, run: int, quad: int) -> Value:
+    """Two bits a column: each byte of 32 holds four columns that are 32 apart."""
+    return block.bits(offset + run // 8 * 32 + run % 2 * 16 + 4 * quad, run % 8 // 2 * 2, 2)
+
+
+def _q2_k(block: Block) -> Iterator[Run]:
+    scale, minimum = block.half(80), -block.half(82)
+    for run in range(16):
+        both = block.byte(run)
+        yield Run(partial(_crumbs, block, 16, run), (both & 15).to(FLOATS) * scale, (both >> 4).to(FLOATS) * minimum)
+
+
+def _q3_k(block: Block) -> Iterator[Run]:
+    def codes(run: int, quad: int) -> Value:
+        return _crumbs(block, 32, run, quad) | block.bits(run % 2 * 16 + 4 * quad, run // 2, 1, to=2)
+
+    scale = block.half(108)
+    for run in range(16):
+        low, high = block.byte(96 + run % 8) >> run // 8 * 4, block.byte(104 + run % 4) >> run // 4 * 2
+        yield Run(partial(codes, run), ((low & 15 | (high & 3) << 4) - 32).to(FLOATS) * scale)
 
 
 def _k_runs(block: Block, codes: Callable[[int, int], Value]) -> Iterator[Run]:
@@ -145,19 +175,48 @@ def _q6_k(block: Block) -> Iterator[Run]:
         yield Run(partial(codes, run), block.load(vector(I8), 192 + run).to(FLOATS) * scale)
 
 
-_HALF = Field(2, 2)
+def _levels(block: Block, table: tuple[int, ...], offset: int, quad: int) -> Value:
+    return block.k.chip.look_up(table, _nibbles(block, offset, quad))
+
+
+def _iq4_nl(block: Block) -> Iterator[Run]:
+    yield Run(partial(_levels, block, _IQ4_LEVELS, 2), block.half(0))
+
+
+def _iq4_xs(block: Block) -> Iterator[Run]:
+    scale, highs = block.half(0), block.load(vector(I16), 2).to(INTS)
+    for run in range(8):
+        sixes = block.byte(4 + run // 2) >> run % 2 * 4 & 15 | (highs >> 2 * run & 3) << 4
+        yield Run(partial(_levels, block, _IQ4_LEVELS, 8 + 16 * run), (sixes - 32).to(FLOATS) * scale)
+
+
+def _mxfp4(block: Block) -> Iterator[Run]:
+    """The scale is 2 ** (byte - 128), or zero where that is subnormal."""
+    yield Run(partial(_levels, block, _FP4_LEVELS, 1), ((block.byte(0) - 1).max(0) << 23).view(FLOATS))
+
+
+_IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_FP4_LEVELS = tuple(12 + sign * level for sign in (1, -1) for level in (0, 1, 2, 3, 4, 6, 8, 12))  # doubled, from -12
+
+_HALF, _HALVES, _FIFTH_BITS = Field(2, 2), Field(4, 2), Field(4, 4, _bits_by_quad)
 
 FORMATS: dict[TensorType, FloatFormat | IntegerFormat] = {
     types.F32: FloatFormat(1, (Field(4, 4),), lambda block: block.load(FLOATS, 0)),
     types.F16: FloatFormat(1, (_HALF,), lambda block: block.half(0)),
     types.BF16: FloatFormat(1, (_HALF,), lambda block: (block.load(vector(I16), 0).to(INTS) << 16).view(FLOATS)),
     types.Q4_0: IntegerFormat(32, (_HALF, Field(16, 4)), _q4_0, largest=15, zero=8),
-    types.Q4_1: IntegerFormat(32, (Field(4, 2), Field(16, 4)), _q4_1, largest=15, has_offset=True),
-    types.Q5_0: IntegerFormat(32, (_HALF, Field(4, 4, _bits_by_quad), Field(16, 4)), _q5_0, largest=31, zero=16),
+    types.Q4_1: IntegerFormat(32, (_HALVES, Field(16, 4)), _q4_1, largest=15, has_offset=True),
+    types.Q5_0: IntegerFormat(32, (_HALF, _FIFTH_BITS, Field(16, 4)), _q5_0, largest=31, zero=16),
     types.Q8_0: IntegerFormat(32, (_HALF, Field(32, 4)), _q8_0, largest=128, signed=True),
-    types.Q4_K: IntegerFormat(256, (Field(4, 2), Field(140, 4)), _q4_k, largest=15, has_offset=True),
-    types.Q5_K: IntegerFormat(256, (Field(4, 2), Field(172, 4)), _q5_k, largest=31, has_offset=True),
+    types.Q4_K: IntegerFormat(256, (_HALVES, Field(140, 4)), _q4_k, largest=15, has_offset=True),
+    types.Q5_K: IntegerFormat(256, (_HALVES, Field(172, 4)), _q5_k, largest=31, has_offset=True),
     types.Q6_K: IntegerFormat(256, (Field(192, 4), Field(16, 1), _HALF), _q6_k, largest=63, zero=32, run=16),
+    types.Q5_1: IntegerFormat(32, (_HALVES, _FIFTH_BITS, Field(16, 4)), _q5_1, largest=31, has_offset=True),
+    types.Q2_K: IntegerFormat(256, (Field(16, 1), Field(64, 4), _HALVES), _q2_k, largest=3, has_offset=True, run=16),
+    types.Q3_K: IntegerFormat(256, (Field(96, 4), Field(12, 1), _HALF), _q3_k, largest=7, zero=4, run=16),
+    types.IQ4_NL: IntegerFormat(32, (_HALF, Field(16, 4)), _iq4_nl, largest=127, signed=True),
+    types.IQ4_XS: IntegerFormat(256, (_HALVES, Field(4, 1), Field(128, 4)), _iq4_xs, largest=127, signed=True),
+    types.MXFP4: IntegerFormat(32, (Field(1, 1), Field(16, 4)), _mxfp4, largest=24, zero=12),
 }
 
 
@@ -186,3 +245,8 @@ class Matrix:
     def plane_bytes(self) -> int:
         """An odd number of lines, which keeps the streams in different cache sets."""
         return round_up(self.strips * self.tile_bytes, LINE) | LINE
+
+    @property
+    def size(self) -> int:
+        """In whole memory pages, so that each expert of a stack starts on one."""
+        return round_up(PLANES * self.plane_bytes, MEMORY_PAGE)

@@ -1,4 +1,4 @@
-"""Implements `MatMul`, for every tensor type and row count."""
+"""Implements `MatMul` and the products of `Experts`, for every tensor type and row count."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,21 +10,26 @@ from tunefork.kernels.cpu import products
 from tunefork.kernels.cpu.formats import FORMATS, PLANES, FloatFormat, IntegerFormat, Matrix
 from tunefork.kernels.cpu.kernel import Kernel, round_up
 from tunefork.kernels.cpu.rows import SPARE_ROWS, block_bytes, load_block, row_stride, store_block
-from tunefork.kernels.cpu.tables import MOST_ROWS
+from tunefork.kernels.cpu.tables import GROUP, GROUPS_START, MOST_ROWS
 from tunefork.lang import maths
 from tunefork.lang.builder import Builder, Cell
-from tunefork.lang.values import I64, LANES, LINE, VECTOR, Pointer, Value
+from tunefork.lang.values import LANES, LINE, VECTOR, Pointer, Value
 from tunefork.quant.activations import BLOCK
 from tunefork.quant.types import TensorType
 
 ROW_CLASSES = (1, 2, 8, MOST_ROWS)  # each variant is tuned for steps of up to so many rows
 
 _SUMS = block_bytes(False)  # of one row, for one strip
+_SUMS_BYTES = (MOST_ROWS + SPARE_ROWS) * _SUMS + LINE  # any variant is right for any number of rows
+
+
+def row_class(rows: float) -> int:
+    return next(limit for limit in ROW_CLASSES if rows <= limit)
 
 
 @dataclass(frozen=True)
 class MatMulKernel(Kernel):
-    """An item is a strip of outputs, for all rows. Its sums gather in scratch, and then are finished and stored.
+    """An item is a strip of outputs, for a group of rows. Its sums gather in scratch, and then are finished.
 
     A few rows are bound by memory, and decode the weights in registers as they stream past. Many rows are bound by
     arithmetic, and first decode a panel of the strip into scratch, once for all of them.
@@ -66,11 +71,7 @@ class MatMulKernel(Kernel):
 
     @property
     def scratch_bytes(self) -> int:
-        return 2 * self._sums_bytes + PLANES * self._staged_tile_bytes
-
-    @property
-    def _sums_bytes(self) -> int:
-        return (self.row_class + SPARE_ROWS) * _SUMS
+        return 2 * _SUMS_BYTES + PLANES * self._staged_tile_bytes
 
     @property
     def _staged_tile_bytes(self) -> int:
@@ -78,11 +79,13 @@ class MatMulKernel(Kernel):
         return self.panel // BLOCK * products.staged(form).block_bytes if isinstance(form, IntegerFormat) else 0
 
     def generate(self, k: Builder) -> None:
-        count_cell, x, out, residual = k.arguments(4)  # then the weight, and the gate if there is one
-        count, form = count_cell.load(I64), FORMATS[self.type]
+        groups, x, out, residual = k.arguments(4)  # then the weight, and the gate if there is one
+        group, block, form = k.item // self.matrix.strips, k.item % self.matrix.strips, FORMATS[self.type]
+        expert, first, count = (GROUP.get(groups + GROUPS_START, group, name) for name in ("expert", "first", "rows"))
+        x += first * row_stride(self.columns, self.type.quantized)
         with k.loop(1 + self.gated) as index:
-            strip = k.table.follow(8 * (4 + index)) + k.item * self.matrix.tile_bytes
-            sums = k.scratch + index * self._sums_bytes
+            strip = k.table.follow(8 * (4 + index)) + expert * self.matrix.size + block * self.matrix.tile_bytes
+            sums = k.scratch + index * _SUMS_BYTES
             with k.loop(count * _SUMS, step=VECTOR) as offset:
                 sums.store(k.floats(), offset)
             if self.panel and isinstance(form, IntegerFormat):
@@ -93,10 +96,10 @@ class MatMulKernel(Kernel):
         with k.loop(count) as row:
             y = load_block(k.scratch, row)
             if self.gated:
-                y = [maths.silu(k, gate) * up for gate, up in zip(load_block(k.scratch + self._sums_bytes, row), y)]
+                y = [maths.silu(k, gate) * up for gate, up in zip(load_block(k.scratch + _SUMS_BYTES, row), y)]
             if self.residual:
-                y = [a + b for a, b in zip(load_block(residual + row * row_stride(self.outputs), k.item), y)]
-            store_block(k, out + row * row_stride(self.outputs, self.quantize), k.item, y, self.quantize)
+                y = [a + b for a, b in zip(load_block(residual + (first + row) * row_stride(self.outputs), block), y)]
+            store_block(k, out + (first + row) * row_stride(self.outputs, self.quantize), block, y, self.quantize)
 
     def _in_registers(
         self, k: Builder, form: FloatFormat | IntegerFormat, strip: Pointer, x: Pointer, count: Value, sums: Pointer
@@ -118,7 +121,7 @@ class MatMulKernel(Kernel):
     def _by_panels(
         self, k: Builder, form: IntegerFormat, strip: Pointer, x: Pointer, count: Value, sums: Pointer
     ) -> None:
-        staged, panel, matrix = products.staged(form), k.scratch + 2 * self._sums_bytes, self.matrix
+        staged, panel, matrix = products.staged(form), k.scratch + 2 * _SUMS_BYTES, self.matrix
         blocks, per_panel, growth = self.columns // form.columns, self.panel // form.columns, form.columns // BLOCK
         # The next strip arrives a few lines at a time, and all of it during a step of half the most rows.
         share = round_up(LANES * self.type.row_bytes(self.panel) * self.rows // (MOST_ROWS // 2), LINE)

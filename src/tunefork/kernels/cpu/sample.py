@@ -93,14 +93,8 @@ class _Row:
 
     def peak(self) -> tuple[Value, Value]:
         """The largest logit, and the first token that has it."""
-        peak, group = self._first_largest(self.maxima, self.groups)
-        return peak, group * _GROUP + self._first_largest(self.values + group * (4 * _GROUP), _GROUP)[1]
-
-    def _first_largest(self, floats: Pointer, count: int) -> tuple[Value, Value]:
-        best, where = self.k.variable(floats.load(F32)), self.k.variable(0)
-        with self.k.loop(count) as index, self.k.when(floats.load(F32, 4 * index) > best.value):
-            best.value, where.value = floats.load(F32, 4 * index), index
-        return best.value, where.value
+        peak, group = maths.first_largest(self.k, self.maxima, self.groups)
+        return peak, group * _GROUP + maths.first_largest(self.k, self.values + group * (4 * _GROUP), _GROUP)[1]
 
     def kth_largest(self, count: Value) -> Value:
         """By a min-heap of the best so far. Few groups hold a token that beats its top."""

@@ -22,6 +22,10 @@ class Table:
     def follow(self, table: Pointer, index: Index, name: str) -> Pointer:
         return self._field(table, index, name).follow()
 
+    def put(self, table: Pointer, index: Index, **fields: Value) -> None:
+        for name, value in fields.items():
+            self._field(table, index, name).store(value)
+
     def _field(self, table: Pointer, index: Index, name: str) -> Pointer:
         assert self.dtype.fields
         return table + index * self.dtype.itemsize + self.dtype.fields[name][1]
@@ -30,6 +34,13 @@ class Table:
 # `pages` points to the addresses of the sequence's pages. The row's partial attention results are in `parts`
 # consecutive slots from `slot`.
 ROW = Table(token=np.int32, position=np.int32, slot=np.int32, parts=np.int32, pages=np.uint64)
+
+# The rows of one sequence, and the addresses of the slots that its recurrent state comes from and goes to.
+SEGMENT = Table(row=np.int32, rows=np.int32, source=np.uint64, target=np.uint64)
+
+# Consecutive rows that one expert multiplies; a dense matrix is expert 0. The table starts with its length.
+GROUP = Table(expert=np.int64, first=np.int64, rows=np.int64)
+GROUPS_START = 8
 
 # A piece of attention: consecutive rows of one sequence against the spans from `first_span` to before `end_span`.
 # The first row's result goes to `slot`, and each next row's goes `parts` further.

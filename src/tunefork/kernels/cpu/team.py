@@ -72,9 +72,9 @@ def _work(k: Builder) -> Value:
     threads, done, before = _word(k, THREADS), k.table + 8 * DONE, k.variable(0)
     with k.chip.flushing_to_zero(k.table + 8 * (CURSORS + STRIDE * k.item + 1)), k.loop(_word(k, RECORDS)) as index:
         record = k.table.follow(8 * FIRST) + index * (8 * RECORD_WORDS)
-        items = record.follow(8 * COUNT).load(I64) * record.load(I64, 8 * FACTOR)
         with k.when(record.load(I64, 8 * BARRIER) > 0):
             _wait(k, lambda: done.load_atomic() >= before.value)
+        items = record.follow(8 * COUNT).load(I64) * record.load(I64, 8 * FACTOR)  # an earlier record may have set it
         finished = k.variable(0)
         with k.loop(threads) as turn:
             _drain(k, record, index, items, (k.item + turn) % threads, finished)

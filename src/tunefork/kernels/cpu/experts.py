@@ -1,0 +1,145 @@
+"""What surrounds the matmuls of a mixture of experts: routing rows, grouping them by expert, and summing results.
+
+A row with one of its experts is a pair. Pairs are sorted by expert, so that each expert's weights are read once for
+all its rows. A dispatch is the table of groups that matmuls read, followed by each pair's place in that order.
+"""
+
+import math
+from dataclasses import dataclass
+
+from tunefork.kernels.cpu.kernel import Kernel
+from tunefork.kernels.cpu.rows import block_count, load_block, row_stride, store_block
+from tunefork.kernels.cpu.tables import GROUP, GROUPS_START, MOST_ROWS
+from tunefork.lang import maths
+from tunefork.lang.builder import Builder
+from tunefork.lang.values import F32, I64, LANES, Pointer, Value
+from tunefork.quant.activations import BLOCK
+
+
+@dataclass(frozen=True)
+class Routing:
+    experts: int
+    active: int
+
+    @property
+    def dispatch_bytes(self) -> int:
+        return self._places + 8 * MOST_ROWS * self.active
+
+    @property
+    def _places(self) -> int:
+        return GROUPS_START + self.experts * GROUP.dtype.itemsize
+
+    def place(self, dispatch: Pointer, pair: Value) -> Pointer:
+        return dispatch + self._places + 8 * pair
+
+    def route(self, routes: Pointer, row: Value) -> Pointer:
+        return routes + row * row_stride(2 * self.active)
+
+
+@dataclass(frozen=True)
+class RouteKernel(Kernel):
+    """Implements `Route`. An item is a row. Whatever its logits hold, its experts are valid and distinct."""
+
+    routing: Routing
+
+    @property
+    def scratch_bytes(self) -> int:
+        return row_stride(self.routing.experts)
+
+    def generate(self, k: Builder) -> None:
+        all_logits, routes = k.arguments(2)
+        experts, active = self.routing.experts, self.routing.active
+        logits, ids = all_logits + k.item * row_stride(experts), self.routing.route(routes, k.item)
+        weights, total = ids + 4 * active, k.variable(k.constant(F32, 0.0))
+        with k.loop(experts) as expert:
+            k.scratch.store(logits.load(F32, 4 * expert).max(-3e38), 4 * expert)
+        with k.loop(active) as rank:
+            _, best = maths.first_largest(k, k.scratch, experts)
+            k.scratch.store(k.constant(F32, -math.inf), 4 * best)
+            ids.store(best.to(F32), 4 * rank)
+            top = logits.broadcast(4 * _expert(k, ids))
+            weight = maths.exp2(k, (logits.broadcast(4 * best) - top) * maths.LOG2_E).lane(0)
+            weights.store(weight, 4 * rank)
+            total.value += weight
+        with k.loop(active) as rank:
+            weights.store(weights.load(F32, 4 * rank) / total.value, 4 * rank)
+
+
+@dataclass(frozen=True)
+class GroupKernel(Kernel):
+    """Makes the dispatch, by a counting sort. It has one item."""
+
+    routing: Routing
+
+    @property
+    def scratch_bytes(self) -> int:
+        return 8 * self.routing.experts
+
+    def generate(self, k: Builder) -> None:
+        count, routes, dispatch = k.arguments(3)
+        routing, pairs = self.routing, count.load(I64) * self.routing.active
+
+        def tally(pair: Value) -> Value:
+            """Count the pair under its expert, and return the count before."""
+            route = routing.route(routes, pair // routing.active)
+            cell = k.scratch + 8 * _expert(k, route + 4 * (pair % routing.active))
+            before = cell.load(I64)
+            cell.store(before + 1)
+            return before
+
+        with k.loop(routing.experts) as expert:
+            k.scratch.store(k.index(0), 8 * expert)
+        with k.loop(pairs) as pair:
+            tally(pair)
+        groups, first = k.variable(0), k.variable(0)
+        with k.loop(routing.experts) as expert:
+            rows = k.scratch.load(I64, 8 * expert)
+            k.scratch.store(first.value, 8 * expert)
+            with k.when(rows > 0):
+                GROUP.put(dispatch + GROUPS_START, groups.value, expert=expert, first=first.value, rows=rows)
+                groups.value += 1
+                first.value += rows
+        dispatch.store(groups.value)
+        with k.loop(pairs) as pair:
+            routing.place(dispatch, pair).store(tally(pair))
+
+
+@dataclass(frozen=True)
+class ScatterKernel(Kernel):
+    """Copies a row to its pair's place. An item is a pair."""
+
+    routing: Routing
+    width: int
+    quantize: bool
+
+    def generate(self, k: Builder) -> None:
+        dispatch, x, out = k.arguments(3)
+        source = x + k.item // self.routing.active * row_stride(self.width)
+        target = out + self.routing.place(dispatch, k.item).load(I64) * row_stride(self.width, self.quantize)
+        with k.loop(block_count(self.width)) as block:
+            store_block(k, target, block, load_block(source, block), self.quantize)
+
+
+@dataclass(frozen=True)
+class CombineKernel(Kernel):
+    """Sums a row's weighted results in rank order. An item is a row."""
+
+    routing: Routing
+    width: int
+
+    def generate(self, k: Builder) -> None:
+        dispatch, routes, results, out = k.arguments(4)
+        active, stride = self.routing.active, row_stride(self.width)
+        with k.loop(block_count(self.width)) as block:
+            sums = [k.variable(k.floats()) for _ in range(BLOCK // LANES)]
+            with k.loop(active) as rank:
+                weight = self.routing.route(routes, k.item).broadcast(4 * (active + rank))
+                result = results + self.routing.place(dispatch, k.item * active + rank).load(I64) * stride
+                for total, x in zip(sums, load_block(result, block)):
+                    total.value = k.chip.fma(x, weight, total.value)
+            store_block(k, out + k.item * stride, block, [total.value for total in sums], False)
+
+
+def _expert(k: Builder, cell: Pointer) -> Value:
+    """Ids are kept as floats, like every op's result."""
+    return k.chip.round(cell.broadcast()).lane(0).to(I64)

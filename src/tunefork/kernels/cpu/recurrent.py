@@ -1,0 +1,141 @@
+"""Layers with a state of fixed size. Each reads a segment's source slot, and leaves the result in its target slot."""
+
+from dataclasses import dataclass
+
+from tunefork.kernels.cpu.formats import FORMATS, PLANES, Block, FloatFormat, Matrix
+from tunefork.kernels.cpu.kernel import Kernel, round_up
+from tunefork.kernels.cpu.rows import block_bytes, load_block, load_vectors, row_stride, store_block, store_vectors
+from tunefork.kernels.cpu.tables import SEGMENT
+from tunefork.lang import maths
+from tunefork.lang.builder import Builder, Variable
+from tunefork.lang.values import FLOATS, I64, LANES, LINE, VECTOR, Pointer, Value
+from tunefork.ops.nodes import DELTA_EPSILON
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """One item: a piece of the state, for the rows of one segment."""
+
+    index: Value
+    first_row: Value
+    end_row: Value
+    source: Pointer
+    target: Pointer
+
+
+def _piece(k: Builder, segments: Pointer, layer: Pointer, pieces: int, piece_bytes: int) -> _Piece:
+    segment, index = k.item // pieces, k.item % pieces
+    first, offset = SEGMENT.get(segments, segment, "row"), layer.load(I64) + index * piece_bytes
+    source, target = (SEGMENT.follow(segments, segment, name) + offset for name in ("source", "target"))
+    return _Piece(index, first, first + SEGMENT.get(segments, segment, "rows"), source, target)
+
+
+@dataclass(frozen=True)
+class ConvolveKernel(Kernel):
+    """Implements `Convolve`. A piece is a block of channels, whose state is its last inputs, oldest first.
+
+    A packed matrix of [channel, tap] has eight channels of one tap in each vector, which is just what is needed.
+    """
+
+    matrix: Matrix
+
+    @property
+    def pieces(self) -> int:
+        return self.matrix.strips
+
+    @property
+    def piece_bytes(self) -> int:
+        return (self.matrix.columns - 1) * block_bytes(False)
+
+    def generate(self, k: Builder) -> None:
+        segments, layer, x, weight, out = k.arguments(5)
+        piece, matrix = _piece(k, segments, layer, self.pieces, self.piece_bytes), self.matrix
+        form, stride = FORMATS[matrix.type], row_stride(matrix.rows)
+        assert isinstance(form, FloatFormat)
+        history = [list(map(k.variable, load_block(piece.source, age))) for age in range(matrix.columns - 1)]
+        with k.loop(piece.end_row, start=piece.first_row) as row:
+            window = [[variable.value for variable in past] for past in history]
+            window.append(load_block(x + row * stride, piece.index))
+            sums = [k.floats()] * PLANES
+            for tap, inputs in enumerate(window):
+                start = weight + piece.index * matrix.tile_bytes + tap * form.block_bytes
+                taps = [form.decode(Block(k, start + plane * matrix.plane_bytes)) for plane in range(PLANES)]
+                sums = list(map(k.chip.fma, inputs, taps, sums))
+            store_block(k, out + row * stride, piece.index, [maths.silu(k, total) for total in sums], False)
+            for past, newer in zip(history, window[1:]):
+                for variable, value in zip(past, newer):
+                    variable.value = value
+        for age, past in enumerate(history):
+            store_block(k, piece.target, age, [variable.value for variable in past], False)
+
+
+@dataclass(frozen=True)
+class DeltaNetKernel(Kernel):
+    """Implements `DeltaNet`. A piece is some value columns of one head, as [key dimension, column].
+
+    Columns do not interact, so a piece stays in the first-level cache for all of a segment's rows.
+    """
+
+    key_heads: int
+    key_dim: int
+    value_heads: int
+    value_dim: int
+
+    @property
+    def _vectors(self) -> int:
+        return max(count for count in (1, 2, 4) if self.value_dim % (count * LANES) == 0)
+
+    @property
+    def pieces(self) -> int:
+        return self.value_heads * self.value_dim // (self._vectors * LANES)
+
+    @property
+    def piece_bytes(self) -> int:
+        return round_up(self.key_dim * self._vectors * VECTOR, LINE)
+
+    def generate(self, k: Builder) -> None:
+        segments, layer, mixed, alphas, betas, rates, out = k.arguments(7)
+        piece, width = _piece(k, segments, layer, self.pieces, self.piece_bytes), self._vectors * VECTOR
+        head, key_bytes = piece.index * width // (4 * self.value_dim), 4 * self.key_heads * self.key_dim
+        values = self.value_heads * self.value_dim
+        with k.loop(self.piece_bytes, step=VECTOR) as offset:
+            k.prefetch(piece.source + offset + 2048, 1)
+            piece.target.store(piece.source.load(FLOATS, offset), offset)
+
+        with k.loop(piece.end_row, start=piece.first_row) as row:
+            inputs = mixed + row * row_stride(key_bytes // 2 + values)
+            query = inputs + head % self.key_heads * (4 * self.key_dim)
+            key, value = query + key_bytes, inputs + 2 * key_bytes + piece.index * width
+            alpha, beta = (gate.broadcast(row * row_stride(self.value_heads) + 4 * head) for gate in (alphas, betas))
+            decay = maths.exp2(k, (rates.broadcast(4 * head) * maths.softplus(k, alpha) * maths.LOG2_E).min(126.0))
+            key_scale = self._inverse_length(k, key)
+
+            recalled = self._zeros(k)
+            with k.loop(self.key_dim) as dim:
+                _accumulate(
+                    k, recalled, load_vectors(piece.target + dim * width, self._vectors), key.broadcast(4 * dim)
+                )
+            errors = zip(load_vectors(value, self._vectors), recalled)
+            strength, held = maths.sigmoid(k, beta) * key_scale, decay * key_scale
+            updates = [(wanted - total.value * held) * strength for wanted, total in errors]
+
+            results = self._zeros(k)
+            with k.loop(self.key_dim) as dim:
+                old, weight = load_vectors(piece.target + dim * width, self._vectors), key.broadcast(4 * dim)
+                state = [k.chip.fma(update, weight, x * decay) for update, x in zip(updates, old)]
+                store_vectors(piece.target + dim * width, state)
+                _accumulate(k, results, state, query.broadcast(4 * dim))
+            scale = self._inverse_length(k, query) * self.key_dim**-0.5
+            store_vectors(out + row * row_stride(values) + piece.index * width, [x.value * scale for x in results])
+
+    def _zeros(self, k: Builder) -> list[Variable]:
+        return [k.variable(k.floats()) for _ in range(self._vectors)]
+
+    def _inverse_length(self, k: Builder, head: Pointer) -> Value:
+        squares = [x * x for x in load_vectors(head, self.key_dim // LANES)]
+        return 1.0 / maths.sqrt(maths.total(*squares) + DELTA_EPSILON)
+
+
+def _accumulate(k: Builder, sums: list[Variable], vectors: list[Value], factor: Value) -> None:
+    for total, vector in zip(sums, vectors):
+        total.value = k.chip.fma(vector, factor, total.value)

@@ -1,0 +1,132 @@
+"""Qwen 3.5 and 3.6: mostly gated delta nets, with some gated attention. The MoE form adds a shared expert."""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tunefork.errors import ModelError
+from tunefork.models import conversion, family, qwen
+from tunefork.models.decoder import Decoder
+from tunefork.models.family import Config, Converted, Family, Model, Part, config_count
+from tunefork.models.rope import read_angles
+from tunefork.ops.nodes import Add, Bias, Convolve, DeltaNet, Gate, HeadNorm, MatMul, Op, Picks, SwiGlu
+from tunefork.weights.checkpoint import Checkpoint
+
+_MOST_TAPS = 16
+
+
+def delta_net(file: Decoder, h: Op, at: str) -> Op:
+    key_heads, heads = (file.count(f"ssm.{key}", family.MOST_HEADS) for key in ("group_count", "time_step_rank"))
+    key_dim, width = (
+        file.count("ssm.state_size", family.LARGEST_HEAD),
+        file.count("ssm.inner_size", min(family.LARGEST_HEAD * heads, family.LARGEST_WIDTH)),
+    )
+    file.require(heads % key_heads == 0, f"{heads} value heads cannot share {key_heads} key heads evenly")
+    file.require(key_dim % 8 == width % (8 * heads) == 0, "the delta net's head sizes must be multiples of 8")
+
+    def linears(joined: str, **rows: int) -> list[Op]:
+        """Newer files keep the two matrices as one."""
+        if not file.has(f"{at}{joined}.weight"):
+            return [file.linear(h, at + name, count) for name, count in rows.items()]
+        first, total = next(iter(rows.values())), sum(rows.values())
+        weight = file.weight(f"{at}{joined}.weight", total, h.width)
+        return [MatMul(h, weight.picked(Picks(total, part))) for part in (range(first), range(first, total))]
+
+    mixed, gate = linears("attn_qkv_gate", attn_qkv=2 * key_heads * key_dim + width, attn_gate=width)
+    beta, alpha = linears("ssm_beta_alpha", ssm_beta=heads, ssm_alpha=heads)
+    taps = file.weight(at + "ssm_conv1d.weight", mixed.width, file.count("ssm.conv_kernel", _MOST_TAPS, least=2))
+    alpha, rate = Bias(alpha, file.weight(at + "ssm_dt.bias", heads)), file.weight(at + "ssm_a", heads)
+    x: Op = DeltaNet(Convolve(mixed, taps), alpha, beta, rate, key_heads, key_dim)
+    x = HeadNorm(x, file.weight(at + "ssm_norm.weight", width // heads), file.epsilon)
+    return file.linear(SwiGlu(gate, x), at + "ssm_out", h.width)
+
+
+def build(checkpoint: Checkpoint) -> Model:
+    file = Decoder(checkpoint)
+    layers = file.layers - file.count("nextn_predict_layers", file.layers - 1, 0, least=0)
+    file.ignore(tuple(f"blk.{layer}." for layer in range(layers, file.layers)))  # the drafter's, if they are there
+    angles, x = read_angles(file, file.head_dim), file.embed()
+    for layer in range(layers):
+        at = f"blk.{layer}."
+        h = file.norm(x, at + "attn_norm")
+        x = Add(
+            x, delta_net(file, h, at) if file.has(at + "ssm_a") else qwen.attention(file, h, layer, angles, gated=True)
+        )
+        h = file.norm(x, at + "post_attention_norm")
+        x = Add(x, qwen.ffn(file, h, at))
+        if file.has(name := at + "ffn_gate_inp_shexp.weight"):
+            shared = file.ffn(h, at, "_shexp", "expert_shared_feed_forward_length")
+            x = Add(x, Gate(shared, MatMul(h, file.weight(name, 1, h.width))))
+    return file.model(x)
+
+
+_NAMES = conversion.NAMES | {
+    "post_attention_layernorm": "post_attention_norm",
+    "linear_attn.in_proj_qkv": "attn_qkv",
+    "linear_attn.in_proj_z": "attn_gate",
+    "linear_attn.in_proj_a": "ssm_alpha",
+    "linear_attn.in_proj_b": "ssm_beta",
+    "linear_attn.conv1d": "ssm_conv1d",
+    "linear_attn.dt_bias": "ssm_dt.bias",
+    "linear_attn.A_log": "ssm_a",
+    "linear_attn.norm": "ssm_norm",
+    "linear_attn.out_proj": "ssm_out",
+    "mlp.shared_expert.gate_proj": "ffn_gate_shexp",
+    "mlp.shared_expert.up_proj": "ffn_up_shexp",
+    "mlp.shared_expert.down_proj": "ffn_down_shexp",
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+}
+
+
+def convert_config(config: Config) -> Converted:
+    settings, tensors = conversion.convert_settings(config, rotated_share=0.25)
+    heads = config_count(config, "linear_num_value_heads")
+    settings |= {
+        "ssm.conv_kernel": config_count(config, "linear_conv_kernel_dim"),
+        "ssm.state_size": config_count(config, "linear_key_head_dim"),
+        "ssm.group_count": config_count(config, "linear_num_key_heads"),
+        "ssm.time_step_rank": heads,
+        "ssm.inner_size": heads * config_count(config, "linear_value_head_dim"),
+    }
+    if "moe_intermediate_size" in config:
+        settings["expert_shared_feed_forward_length"] = config_count(config, "shared_expert_intermediate_size")
+    return settings, tensors
+
+
+def convert_tensor(name: str, shape: tuple[int, ...], config: Config) -> list[Part]:
+    """GGUF's norms have their 1 added, its decay rates are ready to use, and its value heads are in another order."""
+
+    def value_order(length: int, head_dim: int) -> NDArray[np.intp]:
+        """From grouped by key head to dealt out over key heads. What comes before the value heads stays."""
+        heads, key_heads = config_count(config, "linear_num_value_heads"), config_count(config, "linear_num_key_heads")
+        if heads % key_heads or (first := length - heads * head_dim) < 0:
+            raise ModelError(f"the tensor {name} has shape {shape}, which does not fit config.json's linear heads")
+        dealt = np.arange(first, length).reshape(key_heads, -1, head_dim).swapaxes(0, 1)
+        return np.append(np.arange(first), dealt)
+
+    def converted(part: Part) -> Part:
+        value_dim = config_count(config, "linear_value_head_dim")
+        match part.name.removesuffix(".weight").split(".", 2)[-1]:
+            case "attn_qkv" | "attn_gate":
+                return replace(part, order=value_order(shape[0], value_dim))
+            case "ssm_conv1d":
+                return replace(part, order=value_order(shape[0], value_dim), shape=(shape[0], shape[-1]), exact=True)
+            case "ssm_alpha" | "ssm_beta" | "ssm_dt.bias":
+                return replace(part, order=value_order(shape[0], 1))
+            case "ssm_a":
+                return replace(part, order=value_order(shape[0], 1), change=lambda logs: -np.exp(logs))
+            case "ssm_out":
+                columns = value_order(shape[-1], value_dim)
+                return replace(part, change=lambda rows: rows[:, columns])
+            case kind if kind.endswith("norm") and kind != "ssm_norm":
+                return replace(part, change=lambda gains: gains + 1)
+        return part
+
+    return list(map(converted, conversion.rename(name, shape, config, _NAMES)))
+
+
+FAMILIES = tuple(
+    Family(architecture, (model_type, f"{model_type}_text"), build, convert_config, convert_tensor)
+    for architecture, model_type in (("qwen35", "qwen3_5"), ("qwen35moe", "qwen3_5_moe"))
+)
