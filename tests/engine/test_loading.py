@@ -150,3 +150,12 @@ def test_a_checkpoint_with_a_vision_tower_loads_as_text(tmp_path):
     }
     safetensors.numpy.save_file(tensors | tower, folder / "model.safetensors")
     assert np.array_equal(logits(f"{folder}:f32"), logits(f"{DATA / 'qwen35'}:f32"))
+
+
+@pytest.mark.parametrize(
+    ("family", "tensor"),
+    [("qwen2", "attn_k.bias"), ("qwen3", "attn_q_norm.weight"), ("qwen35moe", "ffn_gate_inp_shexp.weight")],
+)
+def test_a_tensor_that_only_some_families_have_is_still_required(tmp_path, family, tensor):
+    with pytest.raises(tunefork.ModelError, match=f"{tensor} is missing"):
+        tunefork.load(rewritten(tmp_path / "bad.gguf", {}, {f"blk.0.{tensor}": None}, source=DATA / f"{family}.gguf"))

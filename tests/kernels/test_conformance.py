@@ -42,9 +42,9 @@ def test_matmul_gives_the_same_right_rows_at_every_row_count(kind, team):
 
 
 @EACH_TYPE
-@pytest.mark.parametrize("row_class", ROW_CLASSES)
+@pytest.mark.parametrize("row_class", ROW_CLASSES[-2:])  # the variants of the smaller classes are among these
 def test_every_matmul_variant(kind, row_class, host_team):
-    op, rows = product(kind, 125, odd_columns(kind)), [{1: 1, 2: 2, 8: 7}.get(row_class, 23)]
+    op, rows = product(kind, 125, odd_columns(kind)), [min(row_class - 1, 23)]
     kernel = MatMulKernel(kind, 125, op.x.width, row_class).with_defaults()
     default = run(op, host_team, rows)
     for knobs in variants(kernel):

@@ -1,11 +1,13 @@
 from collections import Counter
 
-from tiny import LLAMA, rewritten
+from tiny import DATA, LLAMA, rewritten
 
-from tunefork.devices.cpu.lowering import Lowering
+from tunefork.devices.cpu import buffers
+from tunefork.devices.cpu.lowering import Buffer, Lowering
 from tunefork.models import build_model
 from tunefork.ops import nodes, passes
 from tunefork.ops.plan import Plan
+from tunefork.platform.memory import address
 from tunefork.quant import types
 from tunefork.quant.kv import CODECS
 from tunefork.weights.gguf_file import read_gguf
@@ -51,3 +53,11 @@ def test_a_very_deep_plan():
     for _ in range(5000):
         op = nodes.Add(op, x)
     assert len(Lowering(passes.prepare(Plan({"out": op})), CODECS["f16"]).calls) == 5001
+
+
+def test_layers_share_buffers_but_never_a_count():
+    calls = Lowering(prepared(DATA / "qwen35moe.gguf"), CODECS["f16"]).calls
+    places = {buffer: address(memory) for buffer, memory in buffers.allocate(calls, []).items()}
+    counts = {call.count for call in calls if isinstance(call.count, Buffer)}
+    assert len(set(places.values())) < len(places) / 2
+    assert [list(places.values()).count(places[count]) for count in counts] == [1, 1, 1]

@@ -55,7 +55,8 @@ class Reader:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self._prefix = checkpoint.setting("general.architecture", str) + "."
+        self.architecture = checkpoint.setting("general.architecture", str)
+        self._prefix = self.architecture + "."
         self._unused = set(checkpoint.tensors)
 
     def require(self, condition: bool, fault: str) -> None:

@@ -15,19 +15,19 @@ def attention(file: Decoder, h: Op, layer: int, angles: Angles, *, gated: bool =
     RoPE pairs dimensions that are half the rotated width apart. Queries and keys are reordered alike to make the
     pairs adjacent, which changes no score.
     """
-    at, size = f"blk.{layer}.", file.head_dim
+    at, size, normed = f"blk.{layer}.", file.head_dim, file.architecture != "qwen2"
     order = adjacent_pairs(size, file.count("rope.dimension_count", size, size))
 
     def project(name: str, heads: int, picks: Picks) -> Op:
         x: Op = MatMul(h, file.weight(f"{at}{name}.weight", heads * picks.period, h.width).picked(picks))
-        if file.has(bias := f"{at}{name}.bias"):
+        if file.has(bias := f"{at}{name}.bias") or not normed:
             x = Bias(x, file.weight(bias, heads * picks.period).picked(picks))
         return x
 
     def turned(name: str, heads: int, period: int) -> Op:
         x = project(name, heads, Picks(period, order))
-        if file.has(norm := f"{at}{name}_norm.weight"):
-            x = HeadNorm(x, file.weight(norm, size).picked(Picks(size, order)), file.epsilon)
+        if normed:
+            x = HeadNorm(x, file.weight(f"{at}{name}_norm.weight", size).picked(Picks(size, order)), file.epsilon)
         return Rope(x, angles)
 
     values = project("attn_v", file.kv_heads, Picks(size, range(size)))

@@ -55,9 +55,9 @@ def build(checkpoint: Checkpoint) -> Model:
         )
         h = file.norm(x, at + "post_attention_norm")
         x = Add(x, qwen.ffn(file, h, at))
-        if file.has(name := at + "ffn_gate_inp_shexp.weight"):
+        if file.architecture == "qwen35moe":
             shared = file.ffn(h, at, "_shexp", "expert_shared_feed_forward_length")
-            x = Add(x, Gate(shared, MatMul(h, file.weight(name, 1, h.width))))
+            x = Add(x, Gate(shared, MatMul(h, file.weight(at + "ffn_gate_inp_shexp.weight", 1, h.width))))
     return file.model(x)
 
 

@@ -18,8 +18,12 @@ def barriers(calls: Sequence[Call]) -> list[bool]:
 
 
 def allocate(calls: Sequence[Call], lasting: Iterable[Buffer]) -> dict[Buffer, Bytes]:
-    """Memory is reused only after the barrier that follows its last use. `lasting` buffers have their own."""
-    placed = {buffer: memory.allocate(buffer.size) for buffer in lasting}
+    """Memory is reused only after the barrier that follows its last use. `lasting` buffers have their own.
+
+    So do those that hold a count: a thread that fell behind still reads it, long after the call is finished.
+    """
+    counts = [call.count for call in calls if isinstance(call.count, Buffer)]
+    placed = {buffer: memory.allocate(buffer.size) for buffer in {*lasting, *counts}}
     last_use = {buffer: call for call in calls for buffer in _buffers(call) if buffer not in placed}
     free: defaultdict[int, list[Bytes]] = defaultdict(list)
     finished: list[Buffer] = []

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Self
 
@@ -38,7 +38,7 @@ class MatMulKernel(Kernel):
     type: TensorType
     outputs: int
     columns: int
-    row_class: int
+    row_class: int = field(repr=False)  # only chooses knobs, so classes with the same knobs share their code
     gated: bool = False
     residual: bool = False
     quantize: bool = False
