@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -91,6 +92,16 @@ def test_bad_input_gives_one_line(arguments, stdin, message):
     assert (code, out) == (1, "")
     assert re.search(f"^error: .*{message}.*\n\\Z", err, re.MULTILINE)
     assert "Traceback" not in err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_a_reply_that_cannot_be_written():
+    with Path("/dev/full").open("w") as full:
+        arguments = [*COMMAND, "run", LLAMA, "Hi", *SEEDED]
+        done = subprocess.run(arguments, stdin=subprocess.DEVNULL, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.returncode != 0
+    assert "error: [Errno 28]" in done.stderr
+    assert "Traceback" not in done.stderr
 
 
 def test_a_home_that_cannot_be_made():

@@ -17,6 +17,6 @@ def main() -> None:
         app(prog_name="tunefork")
     except KeyboardInterrupt:
         sys.exit(130)
-    except (TuneforkError, MemoryError) as error:
-        say(f"error: {error}" if isinstance(error, TuneforkError) else "error: not enough memory")
+    except (TuneforkError, OSError, MemoryError) as error:
+        say("error: not enough memory" if isinstance(error, MemoryError) else f"error: {error}")
         sys.exit(1)
