@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -130,7 +131,9 @@ def test_two_first_runs_at_once_and_then_damaged_code(tmp_path):
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_an_interrupted_first_run_leaves_nothing_half_written(tmp_path, number, code):
     variables = environment(TUNEFORK_HOME=tmp_path, TUNEFORK_TUNE_SECONDS=50)
-    with subprocess.Popen([*COMMAND, "run", LLAMA, "Hi"], stderr=subprocess.PIPE, text=True, env=variables) as run:
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs inherit it ignored
+    arguments = [*COMMAND, "run", LLAMA, "Hi"]
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, env=variables, preexec_fn=heed) as run:
         next(line for line in run.stderr if line.startswith("Tuning"))
         while not (children := psutil.Process(run.pid).children()):
             time.sleep(0.1)
