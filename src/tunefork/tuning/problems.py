@@ -1,6 +1,7 @@
 """What there is to tune in a plan: each distinct kernel, cut loose from the model."""
 
 from collections import Counter, defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 from tunefork.devices.cpu.executor import GENERATING_SHAPES
@@ -54,10 +55,10 @@ class Problem:
 
 def find_problems(plan: Plan, codec: KvCodec) -> list[Problem]:
     """The most important first."""
-    alike = defaultdict[tuple[Kernel, bool], list[Call]](list)
+    alike = defaultdict[Hashable, list[Call]](list)
     for call in Lowering(plan, codec).calls:
         if call.kernel.space:
-            alike[call.kernel, call.narrowed].append(call)
+            alike[call.kind].append(call)
     problems, importance = dict[Kernel, Problem](), Counter[Kernel]()
     for shape in GENERATING_SHAPES:
         costs = Counter[Kernel]()

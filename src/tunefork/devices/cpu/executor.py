@@ -1,6 +1,6 @@
 """Runs one plan on a thread team."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,13 +55,13 @@ class Executor:
     def program(self, shape: Shape) -> Program:
         """Compiled on first use."""
         if shape not in self._programs:
-            tuned: dict[tuple[Kernel, bool], Kernel] = {}
+            tuned: dict[Hashable, Kernel] = {}
             records = []
             for call, waits in zip(self.calls, buffers.barriers(self.calls)):
-                if (call.kernel, call.narrowed) not in tuned:
+                if call.kind not in tuned:
                     default = call.variant(shape)
-                    tuned[call.kernel, call.narrowed] = default.tuned(self._choices.get(default.key, {})) or default
-                records.append(self.record(call, tuned[call.kernel, call.narrowed], waits))
+                    tuned[call.kind] = default.tuned(self._choices.get(default.key, {})) or default
+                records.append(self.record(call, tuned[call.kind], waits))
             self._programs[shape] = self._team.compile(records)
         return self._programs[shape]
 

@@ -1,6 +1,6 @@
 """From ops to kernel calls. Calls name their memory; the executor gives it addresses."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -53,14 +53,21 @@ class Call:
     factor: int = 1
     narrowed: bool = False  # whether the op runs on the wanted rows only
 
+    @property
+    def kind(self) -> Hashable:
+        """Calls of one kind get the same variant."""
+        return self.kernel, self.narrowed, type(self.op)
+
     def rows(self, shape: Shape) -> int:
         return shape.wanted if self.narrowed else shape.rows
 
     def variant(self, shape: Shape) -> Kernel:
         """The untuned kernel for steps of this shape."""
         if isinstance(self.kernel, MatMulKernel):
-            share = self.op.route.active / self.op.route.logits.width if isinstance(self.op, nodes.Experts) else 1
-            return replace(self.kernel, row_class=row_class(share * self.rows(shape))).with_defaults()
+            rows = self.rows(shape)
+            if isinstance(self.op, nodes.Experts) and rows < MOST_ROWS:  # few rows seldom meet at an expert
+                rows = row_class(rows * self.op.route.active / self.op.route.logits.width)
+            return replace(self.kernel, row_class=rows).with_defaults()
         if isinstance(self.kernel, AttentionKernel):
             return replace(self.kernel, prefill=shape.prefill).with_defaults()
         return self.kernel
