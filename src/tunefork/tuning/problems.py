@@ -1,7 +1,6 @@
 """What there is to tune in a plan: each distinct kernel, cut loose from the model."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 from tunefork.devices.cpu.executor import GENERATING_SHAPES
@@ -55,7 +54,7 @@ class Problem:
 
 def find_problems(plan: Plan, codec: KvCodec) -> list[Problem]:
     """The most important first."""
-    alike = defaultdict[Hashable, list[Call]](list)
+    alike = defaultdict[object, list[Call]](list)
     for call in Lowering(plan, codec).calls:
         if call.kernel.space:
             alike[call.kind].append(call)

@@ -1,6 +1,6 @@
 """Runs one plan on a thread team."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,7 +55,7 @@ class Executor:
     def program(self, shape: Shape) -> Program:
         """Compiled on first use."""
         if shape not in self._programs:
-            tuned: dict[Hashable, Kernel] = {}
+            tuned: dict[object, Kernel] = {}
             records = []
             for call, waits in zip(self.calls, buffers.barriers(self.calls)):
                 if call.kind not in tuned:

@@ -1,6 +1,6 @@
 """From ops to kernel calls. Calls name their memory; the executor gives it addresses."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -54,7 +54,7 @@ class Call:
     narrowed: bool = False  # whether the op runs on the wanted rows only
 
     @property
-    def kind(self) -> Hashable:
+    def kind(self) -> object:
         """Calls of one kind get the same variant."""
         return self.kernel, self.narrowed, type(self.op)
 
