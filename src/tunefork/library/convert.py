@@ -96,9 +96,7 @@ def _slabs(output: _Output) -> Iterator[NDArray[Any]]:
             continue
         step = max(1, _SLAB_WEIGHTS // source.shape[-1])
         for start in range(0, len(order), step):
-            wanted = order[start : start + step]
-            first, count = int(wanted.min()), int(np.ptp(wanted)) + 1
-            yield _encode(source.read(first, count)[wanted - first], source, part, output.type)
+            yield _encode(source.gather(order[start : start + step]), source, part, output.type)
 
 
 def _encode(stored: NDArray[np.uint8], source: Tensor, part: Part, kind: TensorType) -> NDArray[Any]:

@@ -11,7 +11,7 @@ from tunefork.kernels.cpu.matmul import MatMulKernel
 from tunefork.kernels.cpu.tables import MOST_ROWS
 from tunefork.ops.nodes import Attention, CacheWrite, Experts, Input, MatMul, Op, Quantize, Weight
 from tunefork.ops.plan import Plan
-from tunefork.quant.kv import KvCodec
+from tunefork.quant.kv import TILE, KvCodec
 
 DEPTH = 4096  # attention is tuned at this many positions
 
@@ -42,7 +42,7 @@ class Problem:
     @property
     def bytes_read(self) -> int:
         if isinstance(self.op, Attention):
-            return self.op.cache.heads * DEPTH // 32 * self.codec.tile_bytes(self.op.cache.head_dim)
+            return self.op.cache.heads * DEPTH // TILE * self.codec.tile_bytes(self.op.cache.head_dim)
         return len(self.op.weights) * self.op.width * self.op.weight.type.row_bytes(self.op.x.width)
 
     @property

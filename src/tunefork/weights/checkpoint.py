@@ -39,6 +39,11 @@ class Tensor:
             raise ModelError(f"{self.path} is cut short: it ends inside tensor {self.name!r}")
         return data.reshape(rows, row_bytes)
 
+    def gather(self, rows: NDArray[np.intp]) -> NDArray[np.uint8]:
+        """These rows, in this order. All that lies between them is read too."""
+        first = int(rows.min())
+        return self.read(first, int(rows.max()) + 1 - first)[rows - first]
+
 
 @dataclass(frozen=True)
 class Checkpoint:

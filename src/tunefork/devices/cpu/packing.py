@@ -67,9 +67,7 @@ def load_packed(checkpoint: Checkpoint, weights: Sequence[Weight], team: Team) -
         chosen = np.add.outer(np.arange(0, tensor.shape[0], picks.period), picks.offsets).ravel()
         if len(weight.shape) == 1:
             return tensor.read().reshape(-1, weight.type.block_bytes)[chosen].reshape(1, -1)
-        chosen = chosen[first : first + count]
-        rows: Bytes = tensor.read(int(chosen.min()), int(np.ptp(chosen)) + 1)[chosen - chosen.min()]
-        return rows
+        return tensor.gather(chosen[first : first + count])
 
     offsets, size = _layout(weights)
     memory.require(size, "the model's weights")
