@@ -3,7 +3,8 @@
 For each family: a tiny random model as safetensors, the same model from llama.cpp's own converter, and its logits.
 For SmolLM2-135M: the likeliest tokens' log-probabilities on a passage of Moby-Dick.
 
-Usage: python scripts/make_oracles.py LLAMA_CPP_SOURCE_DIR   (needs torch, transformers and llama.cpp's converter)
+Usage: python scripts/make_oracles.py LLAMA_CPP_SOURCE_DIR [NAME...]
+It needs torch, transformers and llama.cpp's converter.
 """
 
 import json
@@ -17,6 +18,8 @@ import tokenizers
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 DATA = Path(__file__).parent.parent / "tests/data"
 CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -41,7 +44,46 @@ HYBRID = {
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 16,
 }
+YARN = {"rope_type": "yarn", "rope_theta": 300.0, "factor": 8.0, "original_max_position_embeddings": 256}
+GEMMA = {
+    "intermediate_size": 32,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 24,
+    "final_logit_softcapping": 3.0,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+        "full_attention": {"rope_type": "proportional", "rope_theta": 200.0, "partial_rotary_factor": 0.25},
+    },
+}
+SLIDING, FULL = "sliding_attention", "full_attention"
+GEMMA_LARGE = GEMMA | {"num_hidden_layers": 2, "layer_types": [SLIDING, FULL], "hidden_size_per_layer_input": 0}
+GEMMA_LARGE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+LFM = LLAMA | {"num_hidden_layers": 3, "layer_types": ["conv", FULL, "conv"], "intermediate_size": 64}
+OSS = LLAMA | {"intermediate_size": 32, "head_dim": 24, "num_local_experts": 5, "num_experts_per_tok": 2}
+OSS |= {"sliding_window": 24, "rope_parameters": YARN | {"truncate": False, "beta_fast": 16.0}}
 CONFIGS = {
+    "gemma4": transformers.Gemma4TextConfig(**COMMON, **GEMMA_LARGE),
+    "gemma4e": transformers.Gemma4TextConfig(
+        **COMMON,
+        **GEMMA,
+        num_hidden_layers=5,
+        layer_types=[SLIDING, SLIDING, FULL, SLIDING, FULL],
+        num_kv_shared_layers=2,
+        use_double_wide_mlp=True,
+        hidden_size_per_layer_input=12,
+        vocab_size_per_layer_input=COMMON["vocab_size"],
+    ),
+    "gemma4moe": transformers.Gemma4TextConfig(
+        **COMMON, **GEMMA_LARGE, enable_moe_block=True, num_experts=5, top_k_experts=2, moe_intermediate_size=32
+    ),
+    "lfm2": transformers.Lfm2Config(**COMMON, **LFM, block_multiple_of=32),
+    "lfm2moe": transformers.Lfm2MoeConfig(**COMMON, **LFM, **EXPERTS, num_dense_layers=1),
+    "gpt-oss": transformers.GptOssConfig(**COMMON, **OSS),
+    "gpt-oss-mxfp4": transformers.GptOssConfig(**COMMON, **OSS),
+    "yarn": transformers.Qwen3Config(**COMMON, **LLAMA, head_dim=24, tie_word_embeddings=True, rope_parameters=YARN),
     "qwen2": transformers.Qwen2Config(**COMMON, **LLAMA, tie_word_embeddings=True),
     "qwen3": transformers.Qwen3Config(**COMMON, **LLAMA, head_dim=24, tie_word_embeddings=True),
     "qwen3moe": transformers.Qwen3MoeConfig(**COMMON, **LLAMA, **EXPERTS, head_dim=16, norm_topk_prob=True),
@@ -57,19 +99,30 @@ CONFIGS = {
 }
 
 
+# Factors on some draws: until gpt-oss's clamp binds, and so that Gemma's unscaled scores stay within reach of f16.
+SPREADS = {
+    "gpt_oss": {"mlp.experts.gate_up_proj_bias": 30, "mlp.experts.down_proj": 0.05},
+    "gemma4_text": {"self_attn.q_norm.weight": 0.4},
+}
+
+
 def write_tiny(name: str, config: transformers.PretrainedConfig) -> None:
     folder = DATA / name
     shutil.rmtree(folder, ignore_errors=True)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     with torch.no_grad():
-        for parameter in model.parameters():  # norms too, whose initial ones would hide mistakes
+        stored = [(key, x) for key, x in model.named_buffers() if key.endswith(("layer_scalar", "expert_bias"))]
+        for key, parameter in [*model.named_parameters(), *stored]:  # norms too, whose initial ones would hide mistakes
             noise = torch.randn_like(parameter)
             drawn = parameter + 0.3 * noise if parameter.ndim == 1 else noise * 1.2 * parameter.shape[-1] ** -0.5
-            parameter.copy_(drawn.bfloat16())
+            parameter.copy_((drawn * SPREADS.get(config.model_type, {}).get(key.split(".", 3)[-1], 1)).bfloat16())
+        packed = draw_mxfp4(model) if name.endswith("mxfp4") else {}
         tokens = torch.randint(config.vocab_size, (1, 96))
         np.savez(folder.with_suffix(".npz"), tokens=tokens[0].numpy(), logits=model(tokens).logits[0].half().numpy())
     model.bfloat16().save_pretrained(folder)
+    if packed:
+        replace_experts(folder, packed)
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({p: n for n, p in enumerate(PIECES)}, [("a", "b")]))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
@@ -77,6 +130,26 @@ def write_tiny(name: str, config: transformers.PretrainedConfig) -> None:
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE, "eos_token": CONTROLS[2]}))
     convert(folder, config.architectures or [type(model).__name__])
+
+
+def draw_mxfp4(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Random experts as gpt-oss is published. The model gets them as `transformers` unpacks them."""
+    packed = {}
+    for key, parameter in model.named_parameters():
+        if key.endswith(("gate_up_proj", "down_proj")):
+            experts, columns, rows = parameter.shape
+            blocks = torch.randint(256, (experts, rows, columns // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(2, blocks.shape[:-1], dtype=torch.uint8) + (118 if "down" in key else 122)
+            parameter.copy_(convert_moe_packed_tensors(blocks, scales))
+            packed |= {f"{key}_blocks": blocks, f"{key}_scales": scales}
+    return packed
+
+
+def replace_experts(folder: Path, packed: dict[str, torch.Tensor]) -> None:
+    tensors = {key: x for key, x in load_file(folder / "model.safetensors").items() if f"{key}_blocks" not in packed}
+    save_file(tensors | packed, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
 def convert(folder: Path, architectures: list[str]) -> None:
@@ -112,7 +185,9 @@ def write_smollm2() -> None:
 
 
 if __name__ == "__main__":
-    sys.path[:0] = [sys.argv[1], str(Path(sys.argv[1], "gguf-py"))]
-    for family, settings in CONFIGS.items():
-        write_tiny(family, settings)
-    write_smollm2()
+    source, *names = sys.argv[1:]
+    sys.path[:0] = [source, str(Path(source, "gguf-py"))]
+    for family in names or CONFIGS:
+        write_tiny(family, CONFIGS[family])
+    if not names:
+        write_smollm2()

@@ -1,4 +1,4 @@
-"""Tiny Llama models in GGUF: one from llama.cpp's converter, and copies of it with changes."""
+"""Tiny models in GGUF: those from llama.cpp's converter, and copies of them with changes."""
 
 from pathlib import Path
 
@@ -7,7 +7,8 @@ import numpy as np
 
 DATA = Path(__file__).parent / "data"
 LLAMA = DATA / "llama.gguf"
-FAMILIES = ["llama", "llama3", "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe"]
+FAMILIES = ["llama", "llama3", "yarn", "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe"]
+FAMILIES += ["gemma4", "gemma4e", "gemma4moe", "lfm2", "lfm2moe", "gpt-oss"]
 VOCABULARY, END_OF_TURN = 260, 259
 
 

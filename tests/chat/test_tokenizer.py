@@ -8,6 +8,8 @@ from tunefork.chat.pretokenizers import PRE_TOKENIZERS
 from tunefork.chat.tokenizer import load_tokenizer
 from tunefork.errors import ModelError
 
+SEPARATOR = "\n__ggml_vocab_test__\n"
+
 
 @pytest.fixture
 def load(tmp_path):
@@ -20,12 +22,24 @@ def spellings(tokenizer, ids):
 
 @pytest.mark.parametrize(
     "name",
-    ["llama-bpe", "llama-spm", "gpt-2", "qwen2", "qwen35", "starcoder", "deepseek-coder", "falcon", "mpt", "phi-3"],
+    [
+        "llama-bpe",
+        "llama-spm",
+        "gpt-2",
+        "qwen2",
+        "qwen35",
+        "gemma-4",
+        "starcoder",
+        "deepseek-coder",
+        "falcon",
+        "mpt",
+        "phi-3",
+    ],
 )
 def test_llama_cpp_vectors(name):
     path = peer_file(f"ggml-vocab-{name}.gguf")
     tokenizer = load_tokenizer(path)
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     lines = path.with_suffix(".gguf.out").read_text().splitlines()
     assert len(texts) > 40
     for text, line in zip(texts, lines, strict=True):
@@ -59,6 +73,27 @@ def test_pre_tokenizers_cut_words(load, name):
 def test_only_some_vocabularies_take_words_whole(load, name, expected):
     tokenizer = load(byte_level("abc", pre=name, merges=["b c"]))
     assert spellings(tokenizer, tokenizer.encode("ab")) == expected
+
+
+def test_gemma_merges_by_its_list_and_adds_no_space(load):
+    tokenizer = load(sentencepiece(model="gemma4", merges=["a b", "b c", "▁ ▁", "▁ a"]))
+    assert spellings(tokenizer, tokenizer.encode("abc a  é")) == ["ab", "c", "▁a", "▁▁", "<0xC3>", "<0xA9>"]
+    assert tokenizer.decode(tokenizer.encode(" a")) == " a"
+
+
+@pytest.mark.parametrize(
+    ("names", "stops"),
+    [
+        (["<|end|>", "<|return|>", "<|call|>"], ["<|return|>", "<|call|>"]),
+        (["<|end|>", "<|user|>", "<|call|>"], ["<|end|>", "<|call|>"]),
+        (["<|turn>", "<turn|>", "<|tool_response>"], ["<turn|>", "<|tool_response>"]),
+    ],
+)
+def test_each_familys_stop_tokens(load, names, stops):
+    vocabulary = byte_level()
+    vocabulary["tokens"][2:5] = names
+    tokenizer = load(vocabulary)
+    assert spellings(tokenizer, sorted(tokenizer.stop_ids)) == ["</s>", *stops]
 
 
 def test_sentencepiece_merges_by_score_and_falls_back_to_bytes(load):

@@ -33,9 +33,9 @@ class Model:
 
     def executor(self, team, plan=None, choices=None):
         plan = plan or self.plan
-        executor = Executor(plan, load_packed(self.checkpoint, plan.weights, team), self.codec, team, choices or {})
+        executor = Executor(plan, load_packed(self.checkpoint, plan, team), self.codec, team, choices or {})
         executor.pages.reserve(20)
-        executor.states.reserve(5)
+        executor.states.reserve(6)
         executor.pages.slabs[0][: 20 * executor.pages.page_bytes] = 0xFF
         return executor
 
@@ -60,6 +60,12 @@ MODELS = [
     "qwen3moe:q4_0 k8v4",
     "qwen35:q4_0 k8v4",
     "qwen35moe:q4_0 k8v4",
+    "gemma4:q4_0 f16",
+    "gemma4e:q4_0 k8v4",
+    "gemma4moe:q4_0 k8v8",
+    "lfm2:q4_0 k8v4",
+    "lfm2moe:q4_0 k8v4",
+    "gpt-oss-mxfp4:q8_0 k8v4",
 ]
 
 
@@ -95,7 +101,7 @@ def test_tuned_knobs(model, expected):
 
 def test_fusion(model, expected):
     unfused = passes.quantize_inputs(model.raw)
-    assert len(unfused.ops) > len(model.plan.ops) + 5
+    assert len(unfused.ops) > len(model.plan.ops) + 3
     assert np.array_equal(model.logits(chunks=(200, 1), plan=unfused), expected)
 
 
@@ -113,6 +119,27 @@ def test_a_ragged_batch_of_sequences_that_share_pages(model, expected, host_team
         ]
     )
     assert np.array_equal(executor.output("logits"), expected[[700, 647, 648, 649, 0, 1, 2, 3, 4]])
+
+
+def test_decoding_sequences_that_read_shared_spans_together(model, expected, host_team):
+    """The third shares two spans with the second and one with the first. A prompt that wants nothing parts them."""
+    executor, pages = model.executor(host_team), [[0, 1, 2, 3, 14, 15], [*range(8), 12], range(9), [*range(8), 13]]
+    done = 0
+    for end, slot, own in [(512, 4, range(9)), (700, 1, pages[0]), (1024, 4, range(9)), (1030, 2, pages[1])]:
+        start = 512 if end == 1024 else done
+        for first in range(start, end, 256):
+            source = slot if first > start else 4 * (first > 0)
+            executor.run([Segment(TOKENS[first : min(first + 256, end)], first, own, slots=(source, slot))])
+        done = end
+    executor.run(
+        [
+            Segment(TOKENS[700:701], 700, pages[0], 1, slots=(1, 1)),
+            Segment(TOKENS[1030:1032], 1030, pages[1], 2, slots=(2, 2)),
+            Segment(TOKENS[1024:1025], 1024, pages[2], 0, slots=(4, 3)),
+            Segment(TOKENS[1024:1027], 1024, pages[3], 1, slots=(4, 5)),
+        ]
+    )
+    assert np.array_equal(executor.output("logits"), expected[[700, 1030, 1031, 1026]])
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def logits(path, **options):
         ({"llama.attention.layer_norm_rms_epsilon": float("nan")}, {}, "epsilon is nan"),
         ({"llama.context_length": None}, {}, "lacks the setting llama.context_length"),
         ({"llama.rope.dimension_count": 7}, {}, "even size"),
-        ({"llama.rope.scaling.type": "yarn"}, {}, "'yarn' is not supported"),
+        ({"llama.rope.scaling.type": "longrope"}, {}, "'longrope' is not supported"),
         ({}, {"rope_freqs.weight": np.zeros(8)}, "positive numbers"),
         ({}, {"blk.0.attn_q.bias": np.zeros(64)}, "unknown tensor 'blk.0.attn_q.bias'"),
         ({}, {"blk.1.ffn_up.weight": np.zeros((96, 32))}, "has shape"),

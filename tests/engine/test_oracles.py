@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from tiny import DATA, FAMILIES
+from tiny import DATA, FAMILIES, rewritten
 
 import tunefork
 
@@ -42,6 +42,22 @@ def test_quantized_tiny_models_stay_near(quant, kv, most):
     with tunefork.load(f"{DATA / 'llama3'}:{quant}", kv=kv) as engine:
         ours, theirs = log_softmax(engine.logits(oracle["tokens"])), log_softmax(oracle["logits"])
     assert 0 < (np.exp(theirs) * (theirs - ours)).sum(-1).mean() < most
+
+
+@pytest.mark.parametrize("form", [".gguf", ":none"])
+def test_gpt_oss_with_its_published_mxfp4_experts(form):
+    """Quantized weights meet rounded activations, which can send a rare token to another expert."""
+    oracle = np.load(DATA / "gpt-oss-mxfp4.npz")
+    with tunefork.load(f"{DATA / 'gpt-oss-mxfp4'}{form}", kv="f16") as engine:
+        errors = np.abs(engine.logits(oracle["tokens"]) - oracle["logits"]).max(-1)
+    assert np.quantile(errors, 0.9) < 0.1
+
+
+def test_suppressed_tokens_are_never_drawn(tmp_path):
+    allowed = [7, 200]
+    settings = {"tokenizer.ggml.suppress_tokens": [token for token in range(300) if token not in allowed]}
+    with tunefork.load(rewritten(tmp_path / "model.gguf", settings)) as engine:
+        assert sorted(set(engine.complete([1], max_tokens=60, temperature=5, seed=0).tokens)) == allowed
 
 
 def test_smollm2():

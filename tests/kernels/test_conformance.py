@@ -29,9 +29,10 @@ def odd_columns(kind):
     return {1: 75, 32: 32 * 19, 256: 256 * 3}[kind.block]
 
 
-def attention(head_dim, kv_heads, group, rope=False):
+def attention(head_dim, kv_heads, group, rope=False, window=0):
     angles = nodes.Angles(tuple(10000 ** (-n / head_dim) for n in range(0, head_dim, 2))) if rope else None
-    cache = nodes.CacheWrite(Input("k", kv_heads * head_dim), Input("v", kv_heads * head_dim), 0, head_dim, angles)
+    keys, values = Input("k", kv_heads * head_dim), Input("v", kv_heads * head_dim)
+    cache = nodes.CacheWrite(keys, values, 0, head_dim, angles, window)
     return nodes.Attention(Input("q", kv_heads * group * head_dim), cache, 2 * head_dim**-0.5, angles)
 
 
@@ -66,7 +67,8 @@ def test_the_largest_codes_do_not_overflow(kind, byte, team):
     op = product(kind, 8, 256, name=f"extreme {byte}")
     blocks = stored(op.weight).reshape(-1, kind.block_bytes)
     fields = FORMATS[kind].fields
-    blocks[:, np.repeat([field.unit == 4 for field in fields], [field.length for field in fields])] = byte
+    codes = np.repeat([field.unit == 4 for field in fields], [field.length for field in fields])
+    blocks[:, codes[: kind.block_bytes]] = byte
     x = np.float32([[1] * 256, [-1] * 256])
     assert np.allclose(run(op, team, [1, 1], inputs={"x": x}, tolerance=None), x @ floats(op.weight).T, 1e-4, 1e-4)
 
@@ -82,19 +84,29 @@ def test_embeddings_match_the_gguf_dequantizer(kind, team):
 def test_row_kernels(width, team):
     x, y = Input("x", width), Input("y", width)
     norm = nodes.RmsNorm(x, Weight("gain", types.F32, (width,)), 1e-5)
-    heads = nodes.HeadNorm(Input("heads", 3 * min(width, 200)), Weight("head", types.F32, (min(width, 200),)), 1e-5)
+    size = min(width, 200)
+    heads = nodes.HeadNorm(Input("heads", 3 * size), size, Weight("head", types.F32, (size,)), 1e-5)
+    for op in (replace(heads, weight=None), nodes.Scale(x, -0.3), nodes.Pick(heads.x, nodes.Picks(3, (2, 0)))):
+        run(op, team, [1, 5])
     for op in (heads, nodes.Bias(x, norm.weight), nodes.Gate(x, y), nodes.Gate(x, Input("one", 1))):
         run(op, team, [1, 5])
-    for op in (norm, nodes.Add(x, y), nodes.SwiGlu(x, y), nodes.Select(x)):
+    for op in (norm, nodes.Add(x, y), nodes.Glu(x, y), nodes.Select(x)):
         run(op, team, [1, 5])
     if width % 32 == 0:
         run(nodes.Quantize(x), team, [5])
         run(replace(norm, quantize=True), team, [5], tolerance=ROUNDED)
 
 
+def test_activations_and_the_soft_cap(team):
+    x, y = (nodes.Scale(Input(name, 100), 6.0) for name in "xy")  # wide enough for the clamp
+    for op in (*(nodes.Glu(x, y, name) for name in ("gelu", "clamped", "linear")), nodes.SoftCap(x, 5.0)):
+        run(op, team, [1, 5])
+        assert np.isnan(run(op, team, [1], tolerance=None, inputs={"x": np.full((1, 100), np.nan, "f")})).all()
+
+
 def test_extreme_inputs_stay_finite(team):
     extremes = np.resize(np.float32([0, 1e4, -1e4, 88, -88, 1e-30, 200, -200]), (1, 32))
-    run(nodes.SwiGlu(Input("x", 32), Input("y", 32)), team, [1], inputs={"x": extremes})
+    run(nodes.Glu(Input("x", 32), Input("y", 32)), team, [1], inputs={"x": extremes})
     run(product(types.Q4_0, 8, 32), team, [1], inputs={"x": np.zeros((1, 32), np.float32)})
     for codec in CODECS:
         zeros = np.zeros((40, 16), np.float32)
@@ -105,6 +117,7 @@ def test_extreme_inputs_stay_finite(team):
 def test_rope(head_dim, team):
     angles = nodes.Angles(tuple(10000 ** (-n / head_dim) for n in range(0, head_dim, 2)))
     run(angles, team, [1, 256, 256])
+    run(nodes.Angles((*angles.frequencies[1:], 0.0), 1.3), team, [9])
     run(nodes.Rope(Input("x", 3 * head_dim), angles), team, [1, 256, 256])
 
 
@@ -114,6 +127,22 @@ def test_attention_gives_the_same_right_rows_in_any_chunks(codec, head_dim, kv_h
     op = attention(head_dim, kv_heads, group, rope=True)
     stepwise = run(op, team, [1, 2, 30, 1, 255, 220, 7, 1, 250, 250, 3, 1, 16, 1], codec, tolerance=0.03)
     assert np.array_equal(stepwise, run(op, team, [256, 256, 256, 256, 14], codec, tolerance=None))
+
+
+@pytest.mark.parametrize(
+    ("codec", "head_dim", "group", "window"),
+    [("k8v4", 16, 3, 1), ("k8v4", 24, 2, 45), ("k8v8", 16, 1, 128), ("f16", 16, 4, 600), ("k8v4", 16, 5, 600)],
+)
+def test_sliding_windows_and_sinks(codec, head_dim, group, window, team):
+    op = replace(attention(head_dim, 2, group, window=window), sinks=Weight("sinks", types.F32, (2 * group,)))
+    stored(op.sinks).view(np.float32)[:] = np.linspace(-3, 6, 2 * group)
+    stepwise = run(op, team, [1, 2, 30, 1, 255, 220, 7, 1, 250, 250, 3, 1, 16, 1, 100, 9, 133], codec, tolerance=0.03)
+    assert np.array_equal(stepwise, run(op, team, [256] * 5, codec, tolerance=None))
+
+
+@pytest.mark.parametrize(("codec", "head_dim"), [("k8v4", 256), ("k8v4", 512), ("f16", 512)])
+def test_the_largest_heads(codec, head_dim, host_team):
+    run(attention(head_dim, 1, 2, rope=True), host_team, [70, 1], codec, tolerance=0.03)
 
 
 @pytest.mark.parametrize("codec", CODECS)
@@ -162,6 +191,15 @@ def test_experts_give_the_same_right_rows_in_any_chunks(kinds, count, active, te
     assert np.array_equal(stepwise, run(op, team, [256], tolerance=None))
 
 
+def test_experts_with_biases_and_other_routes(team):
+    op = mixture(types.F32, types.F16)
+    sizes = {"gate_bias": 7 * 20, "up_bias": 7 * 20, "down_bias": 7 * 45, "bias": 7, "scales": 7}
+    *biases, bias, scales = (Weight(name, types.F32, (size,)) for name, size in sizes.items())
+    run(replace(op, activation="clamped", **{weight.name: weight for weight in biases}), team, [1, 40])
+    for route in ({"sigmoid": True}, {"sigmoid": True, "bias": bias}, {"scales": scales}):
+        run(replace(op, route=replace(op.route, **route), activation="gelu"), team, [40])
+
+
 def test_routing_breaks_ties_downwards_and_survives_nan(team):
     logits = np.float32([[1, 2, 2, 0, 2, 2, 1], [np.nan] * 7, [-np.inf] * 7])
     routes = run(mixture(types.F32, types.F32).route, team, [3], inputs={"logits": logits}, tolerance=None)
@@ -172,7 +210,7 @@ def test_routing_breaks_ties_downwards_and_survives_nan(team):
 
 @pytest.mark.parametrize(("channels", "taps", "kind"), [(45, 4, types.F32), (64, 2, types.F16), (8, 3, types.BF16)])
 def test_convolution(channels, taps, kind, team):
-    op = nodes.Convolve(Input("x", channels), Weight("taps", kind, (channels, taps)))
+    op = nodes.Convolve(Input("x", channels), Weight("taps", kind, (channels, taps)), silu=taps != 3)
     assert np.array_equal(run(op, team, [1, 1, 2, 30, 1]), run(op, team, [35]))
 
 

@@ -52,7 +52,7 @@ def every_kernel():
             heads.MergeKernel(shape, True),
         )
         yield from (attention.AttentionKernel(shape, prefill).with_defaults() for prefill in (False, True))
-    for kernel in (elementwise.CopyKernel, elementwise.SelectKernel, elementwise.AddKernel, elementwise.SwiGluKernel):
+    for kernel in (elementwise.CopyKernel, elementwise.SelectKernel, elementwise.AddKernel, elementwise.GluKernel):
         yield kernel(4096)
     yield from (elementwise.RmsNormKernel(4096, True, 1e-5), rope.AnglesKernel(128), rope.RopeKernel(4096, 128))
     yield from (
@@ -60,8 +60,20 @@ def every_kernel():
         elementwise.BiasKernel(4096),
         elementwise.GateKernel(4096),
     )
+    yield from (elementwise.ScaleKernel(4096), elementwise.SoftCapKernel(4096), elementwise.PickKernel(64, False, 4096))
+    yield from (elementwise.GluKernel(4096, True, "gelu"), elementwise.GluKernel(4096, True, "clamped"))
+    sliding = heads.Heads(CODECS["k8v4"], 64, 8, 8, window=128)
+    yield from (recurrent.CarryKernel(sliding), attention.AttentionKernel(sliding, False))
+    yield from (
+        heads.MergeKernel(sliding, True, sinks=True),
+        matmul.MatMulKernel(TENSOR_TYPES[0], 64, 64, 1, biased=True),
+    )
     routing = experts.Routing(256, 8)
-    yield from (experts.RouteKernel(routing), experts.GroupKernel(routing))
+    yield from (
+        experts.RouteKernel(routing),
+        experts.RouteKernel(routing, True, True, True),
+        experts.GroupKernel(routing),
+    )
     yield from (experts.ScatterKernel(routing, 2048, True), experts.CombineKernel(routing, 2048))
     yield from (recurrent.ConvolveKernel(Matrix(TENSOR_TYPES[0], 8192, 4)), recurrent.DeltaNetKernel(16, 128, 32, 128))
     yield from (sample.SampleKernel(250_003), team.LeaderKernel(), team.HelperKernel())

@@ -26,19 +26,32 @@ def test_fusion_leaves_only_what_cannot_be_merged(tmp_path):
         "MatMul": 2 * 6 + 1,
         "CacheWrite": 2,
         "Attention": 2,
-        "Select": 2,
-        "Quantize": 1,  # of the last attention's wanted rows
+        "Select": 3,
+        "Quantize": 2,  # of the last layer's input: all rows for keys and values, and the wanted ones for queries
     }
 
 
-def test_the_last_ffn_and_the_head_run_on_wanted_rows_only():
-    plan = prepared(LLAMA)
+def weights_that_run_on(rows, plan):
     counts = Lowering(plan, CODECS["f16"]).counts
-    narrowed = {
-        weight.name.removesuffix(".weight") for op in plan.ops if counts[op] == "wanted" for weight in op.weights
-    }
-    last = {f"blk.1.{name}" for name in ("attn_output", "ffn_norm", "ffn_gate", "ffn_up", "ffn_down")}
-    assert narrowed == last | {"output_norm", "token_embd"}
+    return {weight.name.removesuffix(".weight") for op in plan.ops if counts[op] == rows for weight in op.weights}
+
+
+def test_what_follows_the_last_cache_write_runs_on_wanted_rows_only():
+    last = {f"blk.1.{name}" for name in ("attn_q", "attn_output", "ffn_norm", "ffn_gate", "ffn_up", "ffn_down")}
+    assert weights_that_run_on("wanted", prepared(LLAMA)) == last | {"output_norm", "token_embd"}
+
+
+def test_prompt_rows_skip_the_layers_that_share_kv():
+    plan = prepared(DATA / "gemma4e.gguf")
+    late = {name for name in weights_that_run_on("rows", plan) if name.startswith(("blk.2", "blk.3", "blk.4"))}
+    assert late == {f"blk.2.attn_{name}" for name in ("norm", "k", "k_norm", "v")}
+    assert [table.name for table in plan.tables] == ["per_layer_token_embd.weight"]
+
+
+def test_sliding_layers_keep_only_their_window():
+    lowering, codec = Lowering(prepared(DATA / "gemma4.gguf"), CODECS["f16"]), CODECS["f16"]
+    assert lowering.page_bytes == 4 * codec.tile_bytes(32)  # the one global head
+    assert lowering.state_bytes == 2 * 9 * codec.tile_bytes(16)  # two heads, for a window of 24 and 256 new rows
 
 
 def test_a_result_with_two_readers_is_not_fused_away():

@@ -141,7 +141,7 @@ DAMAGED = {
     "tensor 'w' ends at": raw_file([entry(offset=2**63)]),
     "overlap": raw_file([entry("a"), entry("b", offset=32)]),
     "tensor 'w' appears twice": raw_file([entry(), entry(offset=96)]),
-    "type IQ3_S, which tunefork does not run. Use the model's Q8_0": raw_file([entry(type_id=21)]),
+    "type IQ2_S, which tunefork does not run. Use the model's Q8_0": raw_file([entry(type_id=22)]),
     "type number 999": raw_file([entry("line\nbreak", type_id=999)]),
 }
 

@@ -15,11 +15,13 @@ from tunefork.weights.checkpoint import Checkpoint
 from tunefork.weights.gguf_file import read_gguf_settings
 
 STOP_IDS_KEY = "tunefork.stop_token_ids"  # GGUF's own keys have room for three; generation_config.json has no limit
+SUPPRESSED_KEY = "tokenizer.ggml.suppress_tokens"
 MAX_ADDED_TOKENS = 2**15
 
 # Many files name only the end of text, though their model ends a turn with one of these.
-_END_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<|EOT|>")
-_END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>")
+_END_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<|EOT|>", "<turn|>")
+_END_OF_CALL = ("<|tool_response>", "<|call|>")
+_END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "<|return|>", "<｜end▁of▁sentence｜>")
 
 # Byte-level tokens spell a visible Latin-1 byte as itself, and the other bytes, in order, from U+0100 up.
 _INVISIBLE_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
@@ -37,6 +39,7 @@ class Tokenizer:
 
     size: int
     stop_ids: frozenset[int]  # the tokens that end a reply
+    suppressed_ids: frozenset[int]  # those that its publisher keeps out of replies
     controls: dict[str, int]  # each control token's spelling and id
 
     @classmethod
@@ -50,7 +53,7 @@ class Tokenizer:
             raise ModelError(f"{checkpoint.paths[0]} has more than {MAX_ADDED_TOKENS} control and user-defined tokens")
         self.size = max(self._pipeline.get_vocab_size(with_added_tokens=False), max(self._added, default=0) + 1)
 
-        endings = {name: self._pipeline.token_to_id(name) for name in _END_OF_TURN + _END_OF_TEXT}
+        endings = {name: self._pipeline.token_to_id(name) for name in _END_OF_TURN + _END_OF_CALL + _END_OF_TEXT}
         self.controls = {token.content: token_id for token_id, token in self._added.items() if token.special}
         self.controls |= {name: token_id for name, token_id in endings.items() if token_id is not None}
         longest_first = sorted(self.controls, key=len, reverse=True)
@@ -60,8 +63,11 @@ class Tokenizer:
         if any(self._pipeline.model.id_to_token(alias_id) is not None for alias_id in self._aliased_ids):
             raise ModelError(f"the tokenizer in {checkpoint.paths[0]} is damaged: its token ids have gaps")
 
+        if endings["<|return|>"] is not None:  # in Harmony, a reply is several messages
+            del endings["<|end|>"]
         named = [checkpoint.metadata.get(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom")]
-        listed = checkpoint.metadata.get(STOP_IDS_KEY)
+        listed, suppressed = (checkpoint.metadata.get(key) for key in (STOP_IDS_KEY, SUPPRESSED_KEY))
+        self.suppressed_ids = frozenset(filter(self._is_id, suppressed if isinstance(suppressed, list) else []))
         stops = [*named, *endings.values(), *(listed if isinstance(listed, list) else [])]
         self.stop_ids = frozenset(filter(self._is_id, stops))
 

@@ -33,10 +33,10 @@ def read_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
         return parse_vocabulary(checkpoint.setting(EMBEDDED_KEY, str), source)
 
     kind = checkpoint.setting("tokenizer.ggml.model", str)
-    if kind not in ("gpt2", "llama"):
+    if kind not in _KINDS:
         raise ModelError(
-            f"{source} has a tokenizer of kind {kind!r:.40}; tunefork reads 'gpt2' (byte-level BPE) "
-            "and 'llama' (SentencePiece)"
+            f"{source} has a tokenizer of kind {kind!r:.40}; tunefork reads 'gpt2' (byte-level BPE), "
+            "'llama' (SentencePiece) and 'gemma4'"
         )
     tokens = _array(checkpoint, "tokens", str)
     if not tokens or max(map(len, tokens)) > MAX_TOKEN_LENGTH:
@@ -46,7 +46,7 @@ def read_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
         types = _array(checkpoint, "token_type", int, length=len(tokens))
 
     with _library_errors(source):
-        vocabulary = _byte_level(checkpoint, tokens) if kind == "gpt2" else _sentencepiece(checkpoint, tokens, types)
+        vocabulary = _KINDS[kind](checkpoint, tokens, types)
         vocabulary.pipeline.add_tokens(
             [
                 AddedToken(token, special=token_type != _USER_DEFINED, normalized=False)
@@ -74,10 +74,9 @@ def parse_vocabulary(text: str, source: str) -> Vocabulary:
     return Vocabulary(pipeline, "ByteLevel" in decoder, adds_bos)
 
 
-def _byte_level(checkpoint: Checkpoint, tokens: list[str]) -> Vocabulary:
+def _byte_level(checkpoint: Checkpoint, tokens: list[str], _: list[int]) -> Vocabulary:
     rules = _pre_tokenizer(checkpoint)
-    merges = [tuple(merge.split(" ", 1)) for merge in _array(checkpoint, "merges", str)]
-    pipeline = Pipeline(models.BPE(_ids(tokens), merges, ignore_merges=rules.whole_words))
+    pipeline = Pipeline(models.BPE(_ids(tokens), _merges(checkpoint), ignore_merges=rules.whole_words))
     if checkpoint.setting("tokenizer.ggml.normalizer.nfc", bool, False):
         pipeline.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]
@@ -104,14 +103,32 @@ def _sentencepiece(checkpoint: Checkpoint, tokens: list[str], types: list[int]) 
         for cut in range(len(piece) - 1, 0, -1)
         if piece[:cut] in pieces and piece[cut:] in pieces
     ]
+    return _pieces(checkpoint, tokens, types, merges, space_prefix=True)
+
+
+def _gemma4(checkpoint: Checkpoint, tokens: list[str], types: list[int]) -> Vocabulary:
+    """SentencePiece's pieces, with their merges listed."""
+    return _pieces(checkpoint, tokens, types, _merges(checkpoint), space_prefix=False)
+
+
+_KINDS = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4}
+
+
+def _pieces(
+    checkpoint: Checkpoint, tokens: list[str], types: list[int], merges: list[tuple[str, str]], space_prefix: bool
+) -> Vocabulary:
     unknown = tokens[types.index(_UNKNOWN)] if _UNKNOWN in types else None
     options: dict[str, Any] = {"unk_token": unknown} if unknown else {}
     pipeline = Pipeline(models.BPE(_ids(tokens), merges, byte_fallback=True, **options))
     steps: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE_MARK)]
-    if checkpoint.setting("tokenizer.ggml.add_space_prefix", bool, True):
+    if checkpoint.setting("tokenizer.ggml.add_space_prefix", bool, space_prefix):
         steps.append(normalizers.Prepend(SPACE_MARK))
     pipeline.normalizer = normalizers.Sequence(steps)
     return Vocabulary(pipeline, byte_level=False, adds_bos=True)
+
+
+def _merges(checkpoint: Checkpoint) -> list[Any]:
+    return [tuple(merge.split(" ", 1)) for merge in _array(checkpoint, "merges", str)]
 
 
 def _ids(tokens: list[str]) -> dict[str, int]:

@@ -50,7 +50,7 @@ def load_model(name: str | os.PathLike[str], options: Options, *, tune_again: bo
     plan = passes.prepare(Plan({"logits": model.logits, "token": Sample(model.logits)}))
     team = Team(options.threads or cpu.default_threads())
     try:
-        weights = load_packed(checkpoint, plan.weights, team)
+        weights = load_packed(checkpoint, plan, team)
         profile = tuned_profile(checkpoint, plan, codec, team, again=tune_again)
         executor = Executor(plan, weights, codec, team, {key: choice.knobs for key, choice in profile.choices.items()})
         for shape in GENERATING_SHAPES:

@@ -34,7 +34,7 @@ class Runner:
         limit = (
             room if request.max_tokens is None else min(room, check_integer("max_tokens", request.max_tokens, 1, 2**63))
         )
-        sampler = Sampler(request.sampling, prompt, self.model.vocabulary)
+        sampler = Sampler(request.sampling, prompt, self.model.vocabulary, self.model.tokenizer.suppressed_ids)
         return self._generate(
             prompt, limit, sampler, TextStream(self.model.tokenizer, request.stop), request.ignore_eos
         )

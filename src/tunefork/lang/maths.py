@@ -67,6 +67,11 @@ def sigmoid(k: Builder, x: Value) -> Value:
     return 1.0 / (1.0 + exp2(k, k.floats(126.0).min(x * -LOG2_E)))
 
 
+def gelu(k: Builder, x: Value) -> Value:
+    """The tanh form, by (1 + tanh(y)) / 2 = sigmoid(2 y)."""
+    return x * sigmoid(k, x * (x * x * 0.044715 + 1.0) * math.sqrt(8 / math.pi))
+
+
 def softplus(k: Builder, x: Value) -> Value:
     """log(1 + e**x), as max(x, 0) + 2 atanh(u / (2 + u)) with u = e**-|x|."""
     small = exp2(k, abs(x) * -LOG2_E)

@@ -19,6 +19,7 @@ from tunefork.models.family import Part
 from tunefork.progress import progress
 from tunefork.quant.types import F32, Q8_0, TensorType, dequantize
 from tunefork.weights.checkpoint import Tensor
+from tunefork.weights.views import Transposed
 
 _SLAB_WEIGHTS = 2**18  # small enough that NumPy's temporaries stay in the processor's cache
 
@@ -66,7 +67,7 @@ def _outputs(model: ModelFolder, kind: TensorType | None) -> dict[str, _Output]:
     sources = defaultdict[str, list[tuple[Tensor, Part]]](list)
     for tensor in model.tensors():
         for part in model.family.convert_tensor(tensor.name, tensor.shape, model.config):
-            sources[part.name].append((tensor, part))
+            sources[part.name].append((Transposed.of(tensor) if part.transposed else tensor, part))
     head = "output.weight" if "output.weight" in sources else "token_embd.weight"
     return {name: _output(parts, kind, name == head) for name, parts in sources.items()}
 
@@ -83,7 +84,7 @@ def _output(parts: list[tuple[Tensor, Part]], kind: TensorType | None, is_head: 
         raise ModelError(f"{tensor.path} is damaged: tensor {tensor.name!r} appears twice in the model")
     if len(shape) == 1 or part.exact:
         return _Output(parts, shape, F32)
-    if kind is None or shape[-1] % kind.block:
+    if kind is None or tensor.type.quantized or shape[-1] % kind.block:
         return _Output(parts, shape, tensor.type)
     return _Output(parts, shape, Q8_0 if is_head and kind.quantized else kind)  # its errors go straight to the logits
 
@@ -100,6 +101,8 @@ def _slabs(output: _Output) -> Iterator[NDArray[Any]]:
 
 
 def _encode(stored: NDArray[np.uint8], source: Tensor, part: Part, kind: TensorType) -> NDArray[Any]:
+    if source.type.quantized:
+        return stored
     with np.errstate(all="ignore"):
         values = np.ascontiguousarray(part.change(dequantize(stored, source.type)))
         if not np.isfinite(values).all():

@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from tunefork.chat.template import TEMPLATE_KEY, TOOL_TEMPLATE_KEY
-from tunefork.chat.tokenizer import STOP_IDS_KEY
+from tunefork.chat.tokenizer import STOP_IDS_KEY, SUPPRESSED_KEY
 from tunefork.chat.vocabulary import EMBEDDED_KEY, parse_vocabulary
 from tunefork.errors import ModelError
 from tunefork.models import Family, family_for_model_type
 from tunefork.weights.checkpoint import Tensor
 from tunefork.weights.safetensors_file import read_safetensors
+from tunefork.weights.views import join_mxfp4
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 SETTINGS_FILES = (
@@ -45,7 +46,7 @@ class ModelFolder:
         for name in self.weight_files:
             if not (self.path / name).is_file():
                 raise ModelError(f"a shard is missing: {self.path / name}")
-        return [tensor for name in self.weight_files for tensor in read_safetensors(self.path / name)]
+        return join_mxfp4([tensor for name in self.weight_files for tensor in read_safetensors(self.path / name)])
 
     def tokenizer_settings(self) -> dict[str, Any]:
         """The GGUF keys for the tokenizer, its special tokens and the chat template."""
@@ -63,6 +64,8 @@ class ModelFolder:
         generation = self._json("generation_config.json")
         if stop_ids := _ids(generation.get("eos_token_id")) + _ids(self.config.get("eos_token_id")):
             settings[STOP_IDS_KEY] = stop_ids
+        if suppressed := _ids(generation.get("suppress_tokens")):
+            settings[SUPPRESSED_KEY] = suppressed
         return settings | self._templates(options.get("chat_template"))
 
     def _templates(self, configured: object) -> dict[str, str]:

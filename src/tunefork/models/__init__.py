@@ -1,13 +1,13 @@
 """Model families, one file each."""
 
 from tunefork.errors import ModelError
-from tunefork.models import llama, qwen, qwen35
+from tunefork.models import gemma4, gpt_oss, lfm2, llama, qwen, qwen35
 from tunefork.models.family import Family, Model
 from tunefork.weights.checkpoint import Checkpoint
 
 __all__ = ["Family", "Model", "build_model", "family_for_model_type"]
 
-_FAMILIES = (llama.FAMILY, *qwen.FAMILIES, *qwen35.FAMILIES)
+_FAMILIES = (llama.FAMILY, *qwen.FAMILIES, *qwen35.FAMILIES, gemma4.FAMILY, *lfm2.FAMILIES, gpt_oss.FAMILY)
 
 
 def build_model(checkpoint: Checkpoint) -> Model:

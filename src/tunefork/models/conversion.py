@@ -35,7 +35,9 @@ _TENSOR = re.compile(
     r"(?:model\.)?(?:language_model\.)?(?:layers\.(?P<layer>\d{1,9})\.)?(?P<module>.+?)(?:\.(?P<kind>weight|bias))?"
 )
 _ONE_EXPERT = re.compile(r"(?<=experts\.)(\d{1,9})\.")
-_IGNORED = re.compile(r"(model\.)?(visual|mtp)\..*|.*rotary_emb\.inv_freq")  # a vision tower, a drafter, a cache
+_IGNORED = re.compile(  # what sees and hears, a drafter, a cache
+    r"(model\.)?(visual|(vision|audio)_\w+|embed_(vision|audio)|multi_modal_projector|mtp)\..*|.*rotary_emb\.inv_freq"
+)
 
 
 def head_dim(config: Config) -> int:
@@ -44,7 +46,6 @@ def head_dim(config: Config) -> int:
 
 
 def convert_settings(config: Config, rotated_share: float = 1.0) -> Converted:
-    """The settings come without the architecture's prefix."""
     if config.get("hidden_act", "silu") != "silu":
         raise ModelError(f"config.json: the activation {config['hidden_act']!r:.40} is not supported, only silu")
     heads = config_count(config, "num_attention_heads")
@@ -59,11 +60,11 @@ def convert_settings(config: Config, rotated_share: float = 1.0) -> Converted:
         "attention.value_length": head_dim(config),
         "attention.layer_norm_rms_epsilon": config_number(config, "rms_norm_eps", 1e-6),
     }
-    if "moe_intermediate_size" in config:
+    if config.get("moe_intermediate_size") is not None:
         settings["expert_count"] = config_count(config, "num_experts", config.get("num_local_experts"))
         settings["expert_used_count"] = config_count(config, "num_experts_per_tok")
         settings["expert_feed_forward_length"] = config_count(config, "moe_intermediate_size")
-    if "moe_intermediate_size" not in config or "intermediate_size" in config:
+    if "intermediate_size" in config:
         settings["feed_forward_length"] = config_count(config, "intermediate_size")
     return settings, tensors
 
@@ -77,7 +78,7 @@ def rename(name: str, shape: tuple[int, ...], config: Config, names: Mapping[str
         raise ModelError(f"this variant of the model is not supported: it has the unknown tensor {name!r:.80}")
     target = names[found["module"]]
     target = target if found["layer"] is None else f"blk.{found['layer']}.{target}"
-    target += "" if target.endswith((".bias", "ssm_a")) else f".{found['kind'] or 'weight'}"
+    target += "" if target.endswith((".bias", ".scale", "ssm_a")) else f".{found['kind'] or 'weight'}"
     if "gate_up" not in target:
         return [Part(target, expert=int(expert[1]) if expert else None, exact="gate_inp" in target)]
     if len(shape) != 3 or shape[1] % 2:

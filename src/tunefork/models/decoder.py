@@ -2,23 +2,26 @@
 
 from tunefork.models import family
 from tunefork.models.family import Model, Reader
-from tunefork.ops.nodes import Embed, Experts, MatMul, Op, RmsNorm, Route, SwiGlu
+from tunefork.ops.nodes import Activation, Bias, Embed, Experts, Glu, MatMul, Op, Picks, RmsNorm, Route, Weight
 from tunefork.weights.checkpoint import Checkpoint
 
 
 class Decoder(Reader):
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, activation: Activation = "silu") -> None:
         super().__init__(checkpoint)
+        self.activation = activation
         self.layers = self.count("block_count", family.MOST_LAYERS)
         self.width = self.count("embedding_length", family.LARGEST_WIDTH)
         self.heads = self.count("attention.head_count", family.MOST_HEADS)
-        self.kv_heads = self.count("attention.head_count_kv", self.heads, self.heads)
+        self._kv_heads = self.by_layer("attention.head_count_kv", self.layers, self.heads, self.heads)
         self.head_dim = self.count("attention.key_length", family.LARGEST_HEAD, self.width // self.heads)
         self.epsilon = self.positive("attention.layer_norm_rms_epsilon")
         self.vocabulary = self.rows("token_embd.weight", family.LARGEST_VOCABULARY)
-        self.require(
-            self.heads % self.kv_heads == 0, f"{self.heads} heads cannot share {self.kv_heads} KV heads evenly"
-        )
+
+    def kv_heads(self, layer: int) -> int:
+        count = self._kv_heads[layer]
+        self.require(count > 0 and self.heads % count == 0, f"{self.heads} heads cannot share {count} KV heads evenly")
+        return count
 
     def embed(self) -> Op:
         return Embed(self.weight("token_embd.weight", self.vocabulary, self.width))
@@ -26,25 +29,40 @@ class Decoder(Reader):
     def norm(self, x: Op, name: str) -> Op:
         return RmsNorm(x, self.weight(f"{name}.weight", x.width), self.epsilon)
 
-    def linear(self, x: Op, name: str, rows: int) -> Op:
-        return MatMul(x, self.weight(f"{name}.weight", rows, x.width))
+    def linear(self, x: Op, name: str, rows: int, *, biased: bool = False) -> Op:
+        product = MatMul(x, self.weight(f"{name}.weight", rows, x.width))
+        return Bias(product, self.weight(f"{name}.bias", rows)) if biased else product
 
-    def ffn(self, x: Op, at: str, suffix: str = "", width_key: str = "feed_forward_length") -> Op:
-        width = self.count(width_key, family.LARGEST_WIDTH)
-        hidden = SwiGlu(self.linear(x, f"{at}ffn_gate{suffix}", width), self.linear(x, f"{at}ffn_up{suffix}", width))
-        return self.linear(hidden, f"{at}ffn_down{suffix}", x.width)
+    def joined(self, name: str, parts: list[int], columns: int, *experts: int) -> list[Weight]:
+        """The matrices, of so many rows each, that a file keeps as one."""
+        weight = self.weight(f"{name}.weight", *experts, sum(parts), columns)
+        return [weight.picked(Picks(sum(parts), range(sum(parts[:n]), sum(parts[: n + 1])))) for n in range(len(parts))]
 
-    def experts(self, x: Op, at: str) -> Op:
+    def ffn(self, x: Op, at: str, suffix: str = "") -> Op:
+        width = self.rows(f"{at}ffn_gate{suffix}.weight", family.LARGEST_WIDTH)
+        gate, up = (self.linear(x, f"{at}ffn_{name}{suffix}", width) for name in ("gate", "up"))
+        return self.linear(Glu(gate, up, self.activation), f"{at}ffn_down{suffix}", x.width)
+
+    def route(self, x: Op, at: str, *, biased: bool = False) -> Route:
         count = self.count("expert_count", family.MOST_EXPERTS)
-        width = self.count("expert_feed_forward_length", family.LARGEST_WIDTH)
         active = self.count("expert_used_count", min(count, family.MOST_ACTIVE_EXPERTS))
-        gate, up = (self.weight(f"{at}ffn_{name}_exps.weight", count, width, x.width) for name in ("gate", "up"))
+        return Route(self.linear(x, at + "ffn_gate_inp", count, biased=biased), active)
+
+    def experts(self, x: Op, route: Route, at: str, *, biased: bool = False) -> Op:
+        count, width = route.logits.width, self.count("expert_feed_forward_length", family.LARGEST_WIDTH)
+        if self.has(at + "ffn_gate_up_exps.weight"):
+            gate, up = self.joined(at + "ffn_gate_up_exps", [width, width], x.width, count)
+        else:
+            gate, up = (self.weight(f"{at}ffn_{name}_exps.weight", count, width, x.width) for name in ("gate", "up"))
         self.require(gate.type == up.type, f"{gate.name} is {gate.type} and {up.name} is {up.type}; they must agree")
         down = self.weight(f"{at}ffn_down_exps.weight", count, x.width, width)
-        return Experts(x, Route(self.linear(x, at + "ffn_gate_inp", count), active), gate, up, down)
+        rows = {"gate": width, "up": width, "down": x.width} if biased else {}
+        biases = (self.vectors(f"{at}ffn_{name}_exps.bias", count, size) for name, size in rows.items())
+        return Experts(x, route, gate, up, down, self.activation, *biases)
 
-    def model(self, x: Op) -> Model:
-        head = "output" if self.has("output.weight") else "token_embd"
-        logits = self.linear(self.norm(x, "output_norm"), head, self.vocabulary)
+    def head(self, x: Op, norm: str = "output_norm") -> Op:
+        return self.linear(self.norm(x, norm), "output" if self.has("output.weight") else "token_embd", self.vocabulary)
+
+    def model(self, logits: Op) -> Model:
         self.finish()
         return Model(logits, self.count("context_length", family.LARGEST_CONTEXT))

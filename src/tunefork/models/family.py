@@ -1,7 +1,7 @@
 """What a family provides, and the checks that stand between a file's header and generated code."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +14,11 @@ from tunefork.quant.types import dequantize
 from tunefork.weights.checkpoint import Checkpoint
 
 Config = Mapping[str, Any]  # a `transformers` config.json
-Converted = tuple[
-    dict[str, int | float | str], dict[str, NDArray[np.float32]]
-]  # GGUF settings, unprefixed; more tensors
+Settings = dict[str, int | float | str | Sequence[int]]  # of GGUF, without the architecture's prefix
+Converted = tuple[Settings, dict[str, NDArray[np.float32]]]  # with the tensors that the settings make
 
 MOST_LAYERS, MOST_HEADS, LARGEST_HEAD = 1024, 1024, 512
-MOST_EXPERTS, MOST_ACTIVE_EXPERTS = 4096, 64
+MOST_EXPERTS, MOST_ACTIVE_EXPERTS, MOST_TAPS, LARGEST_WINDOW = 4096, 64, 16, 2**16
 LARGEST_WIDTH, LARGEST_VOCABULARY, LARGEST_CONTEXT = 2**18, 2**22, 2**24
 
 
@@ -39,6 +38,7 @@ class Part:
     change: Callable[[NDArray[np.float32]], NDArray[np.float32]] = lambda rows: rows
     expert: int | None = None
     exact: bool = False  # too small or too sensitive to quantize
+    transposed: bool = False  # whether the source is a stack of [column, row]; `order` and `shape` come after
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,21 @@ class Reader:
         self.require(least <= value <= limit, f"{self._prefix}{key} is {value}, but must be from {least} to {limit}")
         return value
 
+    def by_layer(self, key: str, layers: int, limit: int, default: int | None = None) -> list[int]:
+        """A number from 0 for each layer, which the file may give once for all."""
+        values = self._checkpoint.metadata.get(self._prefix + key)
+        if not isinstance(values, list):
+            return [self.count(key, limit, default)] * layers
+        valid = len(values) == layers and all(isinstance(x, int) and 0 <= x <= limit for x in values)
+        self.require(valid, f"{self._prefix}{key} must hold {layers} numbers from 0 to {limit}")
+        return values
+
+    def flag(self, key: str, default: bool) -> bool:
+        return self._checkpoint.setting(self._prefix + key, bool, default)
+
+    def sets(self, key: str) -> bool:
+        return bool(self._checkpoint.metadata.get(self._prefix + key))
+
     def positive(self, key: str, default: float | None = None) -> float:
         value = self._checkpoint.setting(self._prefix + key, float, default)
         self.require(1e-30 < value < 1e30, f"{self._prefix}{key} is {value}, but must be a positive number")
@@ -96,11 +111,20 @@ class Reader:
         self._unused.discard(name)
         return Weight(name, tensor.type, shape)
 
-    def numbers(self, name: str, count: int) -> list[float]:
-        """A small tensor of positive numbers that shapes the plan."""
+    def vectors(self, name: str, count: int, width: int) -> Weight:
+        """A vector for each expert, as one."""
+        weight = self.weight(name, count, width)
+        self.require(not weight.type.quantized, f"the vectors {name} must hold floats")
+        return Weight(name, weight.type, (count * width,))
+
+    def numbers(self, name: str, count: int, above: float = 1e-30) -> list[float]:
+        """A small tensor that shapes the plan."""
         kind = self.weight(name, count).type
         numbers: list[float] = dequantize(self._checkpoint.tensors[name].read(), kind)[0].tolist()
-        self.require(all(1e-30 < x < math.inf for x in numbers), f"the tensor {name} must hold positive numbers")
+        self.require(
+            all(above < x < math.inf for x in numbers),
+            f"the tensor {name} must hold {'positive' if above > 0 else 'finite'} numbers",
+        )
         return numbers
 
     def ignore(self, prefixes: tuple[str, ...]) -> None:
@@ -124,3 +148,19 @@ def config_count(config: Config, key: str, default: int | None = None) -> int:
     if value % 1 or value > LARGEST_CONTEXT:
         raise ModelError(f"config.json: {key} must be a whole number up to {LARGEST_CONTEXT}, not {value:g}")
     return int(value)
+
+
+def config_layers(config: Config, default: Callable[[int], str], *known: str) -> list[str]:
+    """Each layer's kind."""
+    count = min(config_count(config, "num_hidden_layers"), MOST_LAYERS + 1)
+    kinds = config.get("layer_types") or list(map(default, range(count)))
+    if not isinstance(kinds, list) or len(kinds) != count or not all(kind in known for kind in kinds):
+        raise ModelError(f"config.json: layer_types must name {' or '.join(known)} for each of {count} layers")
+    return kinds
+
+
+def config_fixed(config: Config, **values: object) -> None:
+    """Refuse settings that GGUF cannot carry, unless they have these values."""
+    for key, value in values.items():
+        if config.get(key) not in (None, value):
+            raise ModelError(f"config.json: {key} is {config[key]!r:.40}, and only {value} is supported")

@@ -21,11 +21,11 @@ def build(checkpoint: Checkpoint) -> Model:
         at = f"blk.{layer}."
         h = file.norm(x, at + "attn_norm")
         queries = Rope(file.linear(h, at + "attn_q", file.heads * head_dim), angles)
-        keys = Rope(file.linear(h, at + "attn_k", file.kv_heads * head_dim), angles)
+        keys = Rope(file.linear(h, at + "attn_k", file.kv_heads(layer) * head_dim), angles)
         cache = CacheWrite(keys, file.linear(h, at + "attn_v", keys.width), layer, head_dim)
         x = Add(x, file.linear(Attention(queries, cache, head_dim**-0.5), at + "attn_output", x.width))
         x = Add(x, file.ffn(file.norm(x, at + "ffn_norm"), at))
-    return file.model(x)
+    return file.model(file.head(x))
 
 
 def convert_tensor(name: str, shape: tuple[int, ...], config: Config) -> list[Part]:

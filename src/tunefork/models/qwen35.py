@@ -7,13 +7,12 @@ from numpy.typing import NDArray
 
 from tunefork.errors import ModelError
 from tunefork.models import conversion, family, qwen
+from tunefork.models.attention import attend
 from tunefork.models.decoder import Decoder
 from tunefork.models.family import Config, Converted, Family, Model, Part, config_count
 from tunefork.models.rope import read_angles
-from tunefork.ops.nodes import Add, Bias, Convolve, DeltaNet, Gate, HeadNorm, MatMul, Op, Picks, SwiGlu
+from tunefork.ops.nodes import Add, Bias, Convolve, DeltaNet, Gate, Glu, HeadNorm, MatMul, Op
 from tunefork.weights.checkpoint import Checkpoint
-
-_MOST_TAPS = 16
 
 
 def delta_net(file: Decoder, h: Op, at: str) -> Op:
@@ -29,17 +28,15 @@ def delta_net(file: Decoder, h: Op, at: str) -> Op:
         """Newer files keep the two matrices as one."""
         if not file.has(f"{at}{joined}.weight"):
             return [file.linear(h, at + name, count) for name, count in rows.items()]
-        first, total = next(iter(rows.values())), sum(rows.values())
-        weight = file.weight(f"{at}{joined}.weight", total, h.width)
-        return [MatMul(h, weight.picked(Picks(total, part))) for part in (range(first), range(first, total))]
+        return [MatMul(h, weight) for weight in file.joined(at + joined, list(rows.values()), h.width)]
 
     mixed, gate = linears("attn_qkv_gate", attn_qkv=2 * key_heads * key_dim + width, attn_gate=width)
     beta, alpha = linears("ssm_beta_alpha", ssm_beta=heads, ssm_alpha=heads)
-    taps = file.weight(at + "ssm_conv1d.weight", mixed.width, file.count("ssm.conv_kernel", _MOST_TAPS, least=2))
+    taps = file.weight(at + "ssm_conv1d.weight", mixed.width, file.count("ssm.conv_kernel", family.MOST_TAPS, least=2))
     alpha, rate = Bias(alpha, file.weight(at + "ssm_dt.bias", heads)), file.weight(at + "ssm_a", heads)
     x: Op = DeltaNet(Convolve(mixed, taps), alpha, beta, rate, key_heads, key_dim)
-    x = HeadNorm(x, file.weight(at + "ssm_norm.weight", width // heads), file.epsilon)
-    return file.linear(SwiGlu(gate, x), at + "ssm_out", h.width)
+    x = HeadNorm(x, width // heads, file.weight(at + "ssm_norm.weight", width // heads), file.epsilon)
+    return file.linear(Glu(gate, x), at + "ssm_out", h.width)
 
 
 def build(checkpoint: Checkpoint) -> Model:
@@ -50,15 +47,16 @@ def build(checkpoint: Checkpoint) -> Model:
     for layer in range(layers):
         at = f"blk.{layer}."
         h = file.norm(x, at + "attn_norm")
-        x = Add(
-            x, delta_net(file, h, at) if file.has(at + "ssm_a") else qwen.attention(file, h, layer, angles, gated=True)
-        )
+        if file.has(at + "ssm_a"):
+            x = Add(x, delta_net(file, h, at))
+        else:
+            x = Add(x, file.linear(attend(file, h, layer, angles, gated=True), at + "attn_output", x.width))
         h = file.norm(x, at + "post_attention_norm")
         x = Add(x, qwen.ffn(file, h, at))
         if file.architecture == "qwen35moe":
-            shared = file.ffn(h, at, "_shexp", "expert_shared_feed_forward_length")
+            shared = file.ffn(h, at, "_shexp")
             x = Add(x, Gate(shared, MatMul(h, file.weight(at + "ffn_gate_inp_shexp.weight", 1, h.width))))
-    return file.model(x)
+    return file.model(file.head(x))
 
 
 _NAMES = conversion.NAMES | {

@@ -4,24 +4,59 @@ import math
 from collections.abc import Mapping
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tunefork.errors import ModelError
-from tunefork.models.family import LARGEST_HEAD, Config, Converted, Reader, config_number
+from tunefork.models.family import (
+    LARGEST_CONTEXT,
+    LARGEST_HEAD,
+    Config,
+    Converted,
+    Reader,
+    Settings,
+    config_count,
+    config_fixed,
+    config_number,
+)
 from tunefork.ops.nodes import Angles
 
-_DIVISORS = "rope_freqs.weight"
+DIVISORS = "rope_freqs.weight"
 
 
-def read_angles(file: Reader, head_dim: int) -> Angles:
+def read_angles(file: Reader, head_dim: int, *, whole_pairs: bool = True) -> Angles:
+    """`whole_pairs` is whether YaRN rounds the ends of its ramp, for files that do not say."""
     turned = file.count("rope.dimension_count", head_dim, head_dim)
     file.require(head_dim % 2 == 0 and turned % 2 == 0, "RoPE needs heads of even size")
     scaling = file.text("rope.scaling.type", "linear")
-    file.require(scaling in ("none", "linear"), f"RoPE scaling {scaling!r:.40} is not supported")
-    base = file.positive("rope.freq_base", 10000.0)
-    factor = file.positive("rope.scaling.factor", file.positive("rope.scale_linear", 1.0)) if scaling == "linear" else 1
-    divisors = file.numbers(_DIVISORS, turned // 2) if file.has(_DIVISORS) else [1.0] * (turned // 2)
-    frequencies = [base ** (-2 * pair / turned) / divisor / factor for pair, divisor in enumerate(divisors)]
-    return Angles((*frequencies, *[0.0] * ((head_dim - turned) // 2)))
+    file.require(scaling in ("none", "linear", "yarn"), f"RoPE scaling {scaling!r:.40} is not supported")
+    base, magnitude = file.positive("rope.freq_base", 10000.0), 1.0
+    factor = file.positive("rope.scaling.factor", file.positive("rope.scale_linear", 1.0)) if scaling != "none" else 1
+    frequencies = np.array(plain_frequencies(base, turned))
+    if file.has(DIVISORS):
+        frequencies /= file.numbers(DIVISORS, turned // 2)
+    if scaling == "yarn":
+        slowed = _yarn_ramp(file, base, turned, whole_pairs)
+        frequencies *= 1 - slowed + slowed / factor
+        magnitude = file.positive("rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1)))
+    else:
+        frequencies /= factor
+    return Angles((*frequencies.tolist(), *[0.0] * ((head_dim - turned) // 2)), magnitude)
+
+
+def plain_frequencies(base: float, turned: int) -> tuple[float, ...]:
+    return tuple(base ** (-dim / turned) for dim in range(0, turned, 2))
+
+
+def _yarn_ramp(file: Reader, base: float, turned: int, whole_pairs: bool) -> NDArray[np.float64]:
+    """How far each pair is slowed: not if it turned often within the original window, and fully if seldom."""
+    file.require(base > 1 and not file.sets("rope.scaling.yarn_log_multiplier"), "this form of YaRN is not supported")
+    window = file.count("rope.scaling.original_context_length", LARGEST_CONTEXT)
+    turns = file.positive("rope.scaling.yarn_beta_fast", 32.0), file.positive("rope.scaling.yarn_beta_slow", 1.0)
+    first, last = (turned / 2 * math.log(window / (count * math.tau), base) for count in turns)
+    if file.flag("rope.scaling.yarn_truncate", whole_pairs):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, turned - 1)
+    return np.clip((np.arange(turned // 2) - first) / max(last - first, 1e-3), 0, 1)
 
 
 def adjacent_pairs(head_dim: int, turned: int) -> tuple[int, ...]:
@@ -35,17 +70,33 @@ def convert_rope(config: Config, head_dim: int, rotated_share: float) -> Convert
         raise ModelError(f"config.json: RoPE settings must be an object, for heads of at most {LARGEST_HEAD}")
     base = config_number({**config, **rope}, "rope_theta", 10000.0)
     head_dim = int(head_dim * min(1, config_number({**config, **rope}, "partial_rotary_factor", rotated_share)))
-    settings: dict[str, int | float | str] = {"rope.freq_base": base, "rope.dimension_count": head_dim}
+    settings: Settings = {"rope.freq_base": base, "rope.dimension_count": head_dim}
     match rope.get("rope_type", rope.get("type", "default")):
         case "default":
             return settings, {}
         case "linear":
             return settings | {"rope.scaling.type": "linear", "rope.scaling.factor": config_number(rope, "factor")}, {}
+        case "yarn":
+            config_fixed(rope, mscale_all_dim=0)
+            names = {
+                "attention_factor": "yarn_attn_factor",
+                "beta_fast": "yarn_beta_fast",
+                "beta_slow": "yarn_beta_slow",
+            }
+            trained = config.get("max_position_embeddings")
+            yarn: Settings = {
+                "type": "yarn",
+                "factor": config_number(rope, "factor"),
+                "original_context_length": config_count(rope, "original_max_position_embeddings", trained),
+                "yarn_truncate": bool(rope.get("truncate", True)),
+            }
+            yarn |= {name: config_number(rope, key) for key, name in names.items() if rope.get(key)}
+            return settings | {f"rope.scaling.{key}": value for key, value in yarn.items()}, {}
         case "llama3":  # slow pairs slow down by `factor`, fast ones stay, and those between are blended
             window = config_number(rope, "original_max_position_embeddings")
             low, high = config_number(rope, "low_freq_factor"), config_number(rope, "high_freq_factor")
             turns = window * base ** (-np.arange(0, head_dim, 2) / head_dim) / math.tau
             kept = np.interp(turns, [low, high], [0, 1])
-            return settings, {_DIVISORS: (1 / (kept + (1 - kept) / config_number(rope, "factor"))).astype(np.float32)}
+            return settings, {DIVISORS: (1 / (kept + (1 - kept) / config_number(rope, "factor"))).astype(np.float32)}
         case other:
             raise ModelError(f"config.json: RoPE scaling {other!r:.40} is not supported")

@@ -4,9 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tunefork.quant.types import TensorType
+
+# What a gate g and its partner u give. "silu" and "gelu" (the tanh form) are f(g) u, and "linear" is g u.
+# "clamped" is g sigmoid(CLAMPED_SLOPE g) (u + 1), with g at most CLAMP, and u within CLAMP of zero.
+Activation = Literal["silu", "gelu", "clamped", "linear"]
+CLAMP, CLAMPED_SLOPE = 7.0, 1.702
 
 
 @dataclass(frozen=True)
@@ -15,6 +23,9 @@ class Picks:
 
     period: int
     offsets: tuple[int, ...] | range
+
+    def among(self, count: int) -> NDArray[np.intp]:
+        return np.add.outer(np.arange(0, count, self.period), self.offsets).ravel()
 
 
 @dataclass(frozen=True)
@@ -25,7 +36,9 @@ class Weight:
     picks: Picks | None = None  # applied as the tensor is packed, so that splits and reorderings cost nothing later
 
     def picked(self, picks: Picks) -> Weight:
-        return replace(self, shape=(self.shape[0] // picks.period * len(picks.offsets), *self.shape[1:]), picks=picks)
+        shape, axis = list(self.shape), -min(len(self.shape), 2)
+        shape[axis] = shape[axis] // picks.period * len(picks.offsets)
+        return replace(self, shape=tuple(shape), picks=picks)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -102,21 +115,47 @@ class Add(Op):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class SwiGlu(Op):
-    """silu(gate) * up."""
-
+class Glu(Op):
     gate: Op
     up: Op
+    activation: Activation = "silu"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scale(Op):
+    x: Op
+    factor: float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SoftCap(Op):
+    """cap * tanh(x / cap)."""
+
+    x: Op
+    cap: float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pick(Op):
+    """Some columns of each row. Where the row comes straight from a matrix, `Weight.picked` is free."""
+
+    x: Op
+    picks: Picks
+
+    @cached_property
+    def width(self) -> int:
+        return self.x.width // self.picks.period * len(self.picks.offsets)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class MatMul(Op):
-    """x @ weight.T. Fused, it is multiplied by silu(x @ gate.T), or added to `residual`."""
+    """x @ weight.T. Fused, it is the partner of the gate x @ gate.T, or is added to `residual`."""
 
     x: Op
     weight: Weight
     gate: Weight | None = None
     residual: Op | None = None
+    activation: Activation = "silu"
 
     @cached_property
     def width(self) -> int:
@@ -128,6 +167,12 @@ class Angles(Op):
     """For each frequency f, in radians a position: cos(f p) twice; after all of those, -sin(f p) and sin(f p)."""
 
     frequencies: tuple[float, ...]
+    magnitude: float = 1.0  # multiplies all of them, except where f is 0
+
+    @property
+    def gains(self) -> list[float]:
+        """By dimension."""
+        return [self.magnitude if frequency else 1.0 for frequency in self.frequencies for _ in range(2)]
 
     @cached_property
     def width(self) -> int:
@@ -151,6 +196,7 @@ class CacheWrite(Op):
     layer: int
     head_dim: int
     angles: Op | None = None
+    window: int = 0  # if set, a row sees only so many positions, and older ones are not kept
 
     @property
     def heads(self) -> int:
@@ -165,6 +211,7 @@ class Attention(Op):
     cache: CacheWrite
     scale: float
     angles: Op | None = None
+    sinks: Weight | None = None  # for each head, a score that takes its share of the softmax and has no value
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -180,10 +227,11 @@ class Sample(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class HeadNorm(Op):
-    """An RMS norm of each head on its own. A head is as wide as the weight."""
+    """An RMS norm of each head on its own."""
 
     x: Op
-    weight: Weight
+    head_dim: int
+    weight: Weight | None
     epsilon: float
 
 
@@ -203,13 +251,16 @@ class Gate(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Route(Op):
-    """The ids of the `active` experts with the highest logits, by rank, and then their softmax among themselves.
+    """The ids of the `active` experts with the highest scores, by rank, and then their shares among themselves.
 
-    Ties go to the lower expert.
+    A score is exp(logit), or its sigmoid. Ties go to the lower expert.
     """
 
     logits: Op
     active: int
+    sigmoid: bool = False
+    bias: Weight | None = None  # added to sigmoid scores for ranking only
+    scales: Weight | None = None  # multiply each expert's share
 
     @cached_property
     def width(self) -> int:
@@ -225,14 +276,19 @@ class Experts(Op):
     gate: Weight
     up: Weight
     down: Weight
+    activation: Activation = "silu"
+    gate_bias: Weight | None = None  # all three or none, each one vector of [expert, row]
+    up_bias: Weight | None = None
+    down_bias: Weight | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Convolve(Op):
-    """SiLU of a causal convolution of each channel, by a float weight of [channel, tap]. It keeps its last inputs."""
+    """A causal convolution of each channel, by a float weight of [channel, tap]. It keeps its last inputs."""
 
     x: Op
     weight: Weight
+    silu: bool = True  # whether the result goes through SiLU
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -255,6 +311,7 @@ class DeltaNet(Op):
         return self.mixed.width - 2 * self.key_heads * self.key_dim
 
 
+SHARE_EPSILON = 1e-6  # added to the sum of sigmoid scores
 DELTA_EPSILON = 1e-6  # under the root that brings queries and keys to unit length
 
 Recurrent = Convolve | DeltaNet  # their state cannot be cut back, so a sequence resumes only from a snapshot

@@ -4,20 +4,7 @@ from collections import Counter
 from dataclasses import replace
 from functools import cache
 
-from tunefork.ops.nodes import (
-    Add,
-    Attention,
-    CacheWrite,
-    Gate,
-    MatMul,
-    Op,
-    Quantize,
-    Recurrent,
-    RmsNorm,
-    Rope,
-    Select,
-    SwiGlu,
-)
+from tunefork.ops.nodes import Add, Attention, CacheWrite, Gate, Glu, MatMul, Op, Quantize, RmsNorm, Rope, Select
 from tunefork.ops.plan import Plan, ancestry
 
 
@@ -26,14 +13,19 @@ def prepare(plan: Plan) -> Plan:
 
 
 def narrow(plan: Plan) -> Plan:
-    """Run what no attention or state needs, such as the last FFN and the head, on the wanted rows only."""
-    every_row = set(ancestry(op for op in plan.ops if isinstance(op, Attention | Recurrent) or not op.inputs))
+    """Run what no stored state needs on the wanted rows only: most of the last layer, and layers that share KV."""
+    every_row = {*ancestry(plan.state_writes), *(op for op in plan.ops if not op.inputs)}
     select = cache(Select)
 
     def rule(op: Op, copy: Op) -> Op:
         if op in every_row:
             return op
-        return copy.reading({name: select(x) if x in every_row else x for name, x in copy.inputs.items()})
+        return copy.reading(
+            {
+                name: select(x) if x in every_row and not isinstance(x, CacheWrite) else x
+                for name, x in copy.inputs.items()
+            }
+        )
 
     return plan.rewritten(rule)
 
@@ -58,12 +50,12 @@ def fuse(plan: Plan) -> Plan:
 
     def merged(op: Op) -> Op:
         match op:
-            case Quantize(x=RmsNorm() | MatMul() | Attention() | SwiGlu() | Gate() as x) if x in private:
+            case Quantize(x=RmsNorm() | MatMul() | Attention() | Glu() | Gate() as x) if x in private:
                 return replace(x, quantize=True)
-            case SwiGlu(gate=MatMul() as gate, up=MatMul() as up) if (
+            case Glu(gate=MatMul() as gate, up=MatMul() as up) if (
                 plain_product(gate) and plain_product(up) and gate.x is up.x and gate.weight.type == up.weight.type
             ):
-                return replace(up, gate=gate.weight)
+                return replace(up, gate=gate.weight, activation=op.activation)
             case Add(x=residual, y=MatMul() as product) if plain_product(product):
                 return replace(product, residual=residual)
             case CacheWrite(keys=Rope() as rope, angles=None) if rope in private:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from tunefork.ops.nodes import CacheWrite, Op, Recurrent, Weight
+from tunefork.ops.nodes import CacheWrite, Embed, Op, Recurrent, Weight
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +18,11 @@ class Plan:
     @cached_property
     def weights(self) -> list[Weight]:
         return list(dict.fromkeys(weight for op in self.ops for weight in op.weights))
+
+    @cached_property
+    def tables(self) -> set[Weight]:
+        """The weights of which a step reads only a row for each token."""
+        return set(self.weights) - {weight for op in self.ops if not isinstance(op, Embed) for weight in op.weights}
 
     @cached_property
     def state_writes(self) -> list[Op]:

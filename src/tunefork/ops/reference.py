@@ -40,39 +40,45 @@ class Reference:
             case nodes.Quantize():
                 return round_activations(of["x"])
             case nodes.RmsNorm() | nodes.HeadNorm():
-                parts = of["x"].reshape(-1, op.weight.shape[0])
+                parts = of["x"].reshape(-1, op.head_dim if isinstance(op, nodes.HeadNorm) else op.width)
                 normed: Floats = parts / np.sqrt(np.mean(parts**2, -1, keepdims=True) + op.epsilon)
-                return (normed * self._weights(op.weight)).reshape(-1, op.width)
+                return (normed * self._weights(op.weight) if op.weight else normed).reshape(-1, op.width)
+            case nodes.Scale():
+                return of["x"] * op.factor
+            case nodes.SoftCap():
+                return np.asarray(np.tanh(of["x"] / op.cap) * op.cap)
+            case nodes.Pick():
+                return of["x"][:, op.picks.among(op.x.width)]
             case nodes.Bias():
                 return of["x"] + self._weights(op.weight)
             case nodes.Gate():
                 return of["x"] * sigmoid(of["gate"])
             case nodes.Route():
-                ids = np.argsort(-of["logits"], -1, kind="stable")[:, : op.active]
-                weights = np.exp(np.take_along_axis(of["logits"], ids, -1) - of["logits"].max(-1, keepdims=True))
-                return np.hstack([ids, weights / weights.sum(-1, keepdims=True)])
+                return self._route(op, of["logits"])
             case nodes.Experts():
                 return np.array([self._experts(op, x[None], route)[0] for x, route in zip(of["x"], of["route"])])
             case nodes.Convolve():
                 taps = self._weights(op.weight).T
                 window = np.vstack([self._states[op] if segment.start else 0 * taps[1:], of["x"]])
                 self._states[op] = window[len(of["x"]) :]
-                return silu(np.sum([tap * window[n : n + len(of["x"])] for n, tap in enumerate(taps)], 0))
+                result = np.sum([tap * window[n : n + len(of["x"])] for n, tap in enumerate(taps)], 0)
+                return silu(result) if op.silu else np.asarray(result)
             case nodes.DeltaNet():
                 state = self._states[op] if segment.start else np.zeros((), np.float32)
                 result, self._states[op] = delta_net(op, state, self._weights(op.rate), **of)
                 return result
             case nodes.Add():
                 return of["x"] + of["y"]
-            case nodes.SwiGlu():
-                return silu(of["gate"]) * of["up"]
+            case nodes.Glu():
+                return glu(op.activation, of["gate"], of["up"])
             case nodes.MatMul():
                 product = of["x"] @ self._weights(op.weight).T
-                product = product if op.gate is None else silu(of["x"] @ self._weights(op.gate).T) * product
+                product = glu(op.activation, of["x"] @ self._weights(op.gate).T, product) if op.gate else product
                 return product + of.get("residual", 0)
             case nodes.Angles():
                 angles = np.outer(np.arange(segment.start, segment.end), np.repeat(op.frequencies, 2))
-                return np.hstack([np.cos(angles), np.sin(angles) * np.resize([-1, 1], angles.shape[1])])
+                sines = np.sin(angles) * np.resize([-1, 1], angles.shape[1])
+                return np.hstack([np.cos(angles) * op.gains, sines * op.gains])
             case nodes.Rope():
                 return rope(of["x"], of["angles"])
             case nodes.CacheWrite():
@@ -82,20 +88,31 @@ class Reference:
                 self._cache[op.layer] = np.concatenate([earlier, rows], axis=1)
                 return self._cache[op.layer]
             case nodes.Attention():
-                keys, values = of["cache"]
-                return attention(rope(of["queries"], of.get("angles")) * op.scale, keys, values, self._codec)
+                queries, (keys, values) = rope(of["queries"], of.get("angles")) * op.scale, of["cache"]
+                sinks = self._weights(op.sinks) if op.sinks else np.full(op.width // op.cache.head_dim, -np.inf, "f")
+                return attention(queries, keys, values, self._codec, op.cache.window, sinks)
             case nodes.Sample():
                 return np.array([distribution(row, segment.draw) for row in of["logits"]])
         raise NotImplementedError(type(op).__name__)
 
+    def _route(self, op: nodes.Route, logits: Floats) -> Floats:
+        scores = sigmoid(logits) if op.sigmoid else np.exp(logits - logits.max(-1, keepdims=True))
+        ranked = (scores if op.sigmoid else logits) + (self._weights(op.bias) if op.bias else 0)
+        ids = np.argsort(-ranked, -1, kind="stable")[:, : op.active]
+        shares = np.take_along_axis(scores, ids, -1)
+        shares /= shares.sum(-1, keepdims=True) + op.sigmoid * nodes.SHARE_EPSILON
+        return np.hstack([ids, shares * self._weights(op.scales)[ids] if op.scales else shares])
+
     def _experts(self, op: nodes.Experts, x: Floats, route: Floats) -> Floats:
-        def product(rows: Floats, weight: Weight, expert: float) -> Floats:
+        def product(rows: Floats, weight: Weight, bias: Weight | None, expert: float) -> Floats:
             matrix: Floats = self._weights(weight)[int(expert)]
-            return (round_activations(rows) if weight.type.quantized else rows) @ matrix.T
+            result = (round_activations(rows) if weight.type.quantized else rows) @ matrix.T
+            return result + self._weights(bias).reshape(-1, len(matrix))[int(expert)] if bias else result
 
         total = np.zeros_like(x)
-        for expert, weight in zip(*np.split(route, 2)):
-            total += weight * product(silu(product(x, op.gate, expert)) * product(x, op.up, expert), op.down, expert)
+        for expert, share in zip(*np.split(route, 2)):
+            gate, up = product(x, op.gate, op.gate_bias, expert), product(x, op.up, op.up_bias, expert)
+            total += share * product(glu(op.activation, gate, up), op.down, op.down_bias, expert)
         return total
 
 
@@ -106,6 +123,18 @@ def sigmoid(x: Floats) -> Floats:
 
 def silu(x: Floats) -> Floats:
     return x * sigmoid(x)
+
+
+def glu(activation: nodes.Activation, gate: Floats, up: Floats) -> Floats:
+    match activation:
+        case "silu":
+            gate = silu(gate)
+        case "gelu":
+            gate = gate * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) / 2
+        case "clamped":
+            gate, up = gate.clip(None, nodes.CLAMP), up.clip(-nodes.CLAMP, nodes.CLAMP) + 1
+            gate = gate * sigmoid(gate * nodes.CLAMPED_SLOPE)
+    return gate * up
 
 
 def delta_net(
@@ -133,7 +162,7 @@ def rope(x: Floats, angles: Floats | None) -> Floats:
     return turned.reshape(x.shape)
 
 
-def attention(queries: Floats, keys: Floats, values: Floats, codec: KvCodec) -> Floats:
+def attention(queries: Floats, keys: Floats, values: Floats, codec: KvCodec, window: int, sinks: Floats) -> Floats:
     """`queries` are the last rows of the sequence whose [position, head, dimension] keys and values are given."""
     rows, (length, heads, head_dim) = len(queries), keys.shape
     queries = queries.reshape(rows, heads, -1, head_dim).transpose(1, 2, 0, 3)  # [KV head, member, row, dimension]
@@ -143,9 +172,11 @@ def attention(queries: Floats, keys: Floats, values: Floats, codec: KvCodec) -> 
         values, value_scales = kv.round_values(kv.rotate(values), codec)
     else:
         keys, values = kv.round_half(keys), kv.round_half(values)
-    scores = np.where(np.tri(rows, length, length - rows, bool), queries @ keys.swapaxes(-1, -2), -np.inf)
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
-    weights /= weights.sum(-1, keepdims=True)
+    age = np.arange(length - rows, length)[:, None] - np.arange(length)
+    scores = np.where((age >= 0) & (age < (window or length)), queries @ keys.swapaxes(-1, -2), -np.inf)
+    peak = scores.max(-1, keepdims=True)
+    weights = np.exp(scores - peak)
+    weights /= weights.sum(-1, keepdims=True) + np.exp(sinks.reshape(heads, -1, 1, 1) - peak)
     if codec.integer:
         value_scales = value_scales.swapaxes(-1, -2)
         mixed = kv.rotate(_round_weights(weights * value_scales) / value_scales @ values)[..., :head_dim]

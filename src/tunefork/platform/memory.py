@@ -51,16 +51,16 @@ def allocate(size: int, *, huge: bool = False) -> Bytes:
     return memory[-address(memory) % slack :][:size]
 
 
-def map_file(path: Path) -> Bytes:
-    """Read-only, and shared with every process that maps the same file. It is read in now, not in mid-reply."""
+def map_file(path: Path, resident: int) -> Bytes:
+    """Read-only, and shared between processes. The first `resident` bytes are read in now, not in mid-reply."""
     try:
         with path.open("rb") as file:
             region = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
         raise ResourceError(f"cannot map {path} into memory: {error.strerror}") from None
-    _advise(region, "MADV_HUGEPAGE")
+    _advise(region, "MADV_HUGEPAGE", 0, resident)
     data = np.frombuffer(region, np.uint8)
-    data[:: 2**16].max()  # systems bring in at least this much around each page that is touched
+    data[: resident : 2**16].max(initial=0)  # systems bring in at least this much around each page that is touched
     return data
 
 
@@ -71,7 +71,7 @@ def drop_cached(path: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _advise(region: mmap.mmap, advice: str) -> None:
+def _advise(region: mmap.mmap, advice: str, *start_and_length: int) -> None:
     if sys.platform == "linux":
         with suppress(OSError):  # a kernel without huge pages
-            region.madvise(getattr(mmap, advice))
+            region.madvise(getattr(mmap, advice), *start_and_length)

@@ -37,11 +37,15 @@ Q3_K = TensorType("Q3_K", 11, 256, 110)
 Q4_K = TensorType("Q4_K", 12, 256, 144)
 Q5_K = TensorType("Q5_K", 13, 256, 176)
 Q6_K = TensorType("Q6_K", 14, 256, 210)
+IQ3_S = TensorType("IQ3_S", 21, 256, 110)
 IQ4_NL = TensorType("IQ4_NL", 20, 32, 18)
 IQ4_XS = TensorType("IQ4_XS", 23, 256, 136)
 MXFP4 = TensorType("MXFP4", 39, 32, 17)
 
-TENSOR_TYPES = (F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4)
+TENSOR_TYPES = (
+    *(F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0),
+    *(Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ3_S, IQ4_NL, IQ4_XS, MXFP4),
+)
 
 
 def dequantize(rows: NDArray[np.uint8], kind: TensorType) -> NDArray[np.float32]:

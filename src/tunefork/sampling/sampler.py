@@ -1,7 +1,7 @@
 """Turns settings and a reply's history into each step's `Draw`, at a constant cost a token."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -10,20 +10,28 @@ from tunefork.ops.batch import ADJUSTMENT, Draw
 from tunefork.sampling.settings import Sampling
 
 _LEAST_TEMPERATURE = 1e-6  # below it, dividing by it could overflow, and the draw is greedy anyway
+_SUPPRESSION = -1e9
 
 
 class Sampler:
-    def __init__(self, settings: Sampling, prompt: Sequence[int], vocabulary: int) -> None:
+    def __init__(
+        self, settings: Sampling, prompt: Sequence[int], vocabulary: int, suppressed: Collection[int] = ()
+    ) -> None:
         self._settings = settings
         self._seed = secrets.randbits(64) if settings.seed is None else int(settings.seed)
         self._penalizing = bool(
             settings.repetition_penalty != 1 or settings.presence_penalty or settings.frequency_penalty
         )
-        self._adjustments = np.empty(vocabulary if self._penalizing else len(settings.logit_bias), ADJUSTMENT)
+        self._adjustments = np.empty(
+            vocabulary if self._penalizing else len(settings.logit_bias) + len(suppressed), ADJUSTMENT
+        )
         self._places: dict[int, int] = {}  # each adjusted token's index
         self._replied: set[int] = set()
         for token, bias in settings.logit_bias.items():
             self._entry(check_integer("a token id in logit_bias", token, 0, vocabulary - 1))["bias"] = bias
+        for token in suppressed:
+            if token < vocabulary:
+                self._entry(token)["bias"] = _SUPPRESSION
         if settings.repetition_penalty != 1:
             for token in set(prompt):
                 self._entry(token)["divisor"] = settings.repetition_penalty

@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from tunefork.devices.cpu.executor import GENERATING_SHAPES
 from tunefork.devices.cpu.lowering import Call, Lowering
 from tunefork.kernels.cpu.attention import AttentionKernel
+from tunefork.kernels.cpu.formats import Matrix
 from tunefork.kernels.cpu.kernel import Kernel
 from tunefork.kernels.cpu.matmul import MatMulKernel
 from tunefork.kernels.cpu.tables import MOST_ROWS
+from tunefork.lang.values import LANES
 from tunefork.ops.nodes import Attention, CacheWrite, Experts, Input, MatMul, Op, Quantize, Weight
 from tunefork.ops.plan import Plan
 from tunefork.quant.kv import TILE, KvCodec
@@ -31,7 +33,9 @@ class Problem:
     def title(self) -> str:
         rows = f"{self.rows} row{'s' * (self.rows > 1)}"
         if isinstance(self.op, Attention):
-            return f"attention {self.codec} {self.op.width // self.op.cache.head_dim}x{self.op.cache.head_dim}, {rows}"
+            cache = self.op.cache
+            window = f" within {cache.window}" if cache.window else ""
+            return f"attention {self.codec} {self.op.width // cache.head_dim}x{cache.head_dim}{window}, {rows}"
         return f"{'gated ' * bool(self.op.gate)}matmul {self.op.weight.type} {self.op.width}x{self.op.x.width}, {rows}"
 
     def least_seconds(self, limits: dict[str, float]) -> float:
@@ -42,14 +46,20 @@ class Problem:
     @property
     def bytes_read(self) -> int:
         if isinstance(self.op, Attention):
-            return self.op.cache.heads * DEPTH // TILE * self.codec.tile_bytes(self.op.cache.head_dim)
-        return len(self.op.weights) * self.op.width * self.op.weight.type.row_bytes(self.op.x.width)
+            return self.op.cache.heads * _seen(self.op) // TILE * self.codec.tile_bytes(self.op.cache.head_dim)
+        return (
+            len(self.op.weights) * self.op.width * Matrix(self.op.weight.type, 1, self.op.x.width).tile_bytes // LANES
+        )
 
     @property
     def multiplies(self) -> int:
         if isinstance(self.op, Attention):
-            return self.rows * self.op.width * (2 * DEPTH - self.rows + 1)
+            return self.rows * self.op.width * min(2 * _seen(self.op), 2 * DEPTH - self.rows + 1)
         return self.rows * len(self.op.weights) * self.op.width * self.op.x.width
+
+
+def _seen(op: Attention) -> int:
+    return min(DEPTH, max(op.cache.window or DEPTH, TILE))
 
 
 def find_problems(plan: Plan, codec: KvCodec) -> list[Problem]:
@@ -62,7 +72,7 @@ def find_problems(plan: Plan, codec: KvCodec) -> list[Problem]:
     for shape in GENERATING_SHAPES:
         costs = Counter[Kernel]()
         for call, *others in alike.values():
-            kernel = call.variant(shape)
+            kernel = call.variant(shape).tuned_as
             problem = problems.setdefault(kernel, _isolated(kernel, call.op, codec))
             uses = call.rows(shape) * (call.op.route.active if isinstance(call.op, Experts) else 1) / problem.rows
             costs[kernel] += round(
@@ -84,5 +94,6 @@ def _isolated(kernel: Kernel, op: Op, codec: KvCodec) -> Problem:
         product = MatMul(Quantize(x) if kernel.type.quantized else x, weight, gate, residual, quantize=kernel.quantize)
         return Problem(kernel, product, codec, kernel.row_class)
     assert isinstance(kernel, AttentionKernel) and isinstance(op, Attention)
-    cache = CacheWrite(Input("keys", op.cache.width), Input("values", op.cache.width), 0, op.cache.head_dim)
+    keys, values = Input("keys", op.cache.width), Input("values", op.cache.width)
+    cache = CacheWrite(keys, values, 0, op.cache.head_dim, window=op.cache.window)
     return Problem(kernel, Attention(Input("queries", op.width), cache, op.scale), codec, 64 if kernel.prefill else 1)

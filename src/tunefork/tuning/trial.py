@@ -1,6 +1,7 @@
 """Checks and times variants of one kernel, with the whole team, on more bytes than the caches hold."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -74,8 +75,9 @@ class Trial:
         start = DEPTH - problem.rows if isinstance(problem.op, Attention) else 0
         pages, most = range(DEPTH // PAGE), self._executor.most_rows
         self._executor.pages.reserve(len(pages))
-        segments = [Segment([0] * min(most, start - first), first, pages) for first in range(0, start, most)]
-        for segment in [*segments, Segment([0] * problem.rows, start, pages, problem.rows)]:
+        self._executor.states.reserve(2)
+        for first, end in pairwise([*range(0, start, most), start, start + problem.rows]):
+            segment = Segment([0] * (end - first), first, pages, problem.rows * (end > start), slots=(min(first, 1), 1))
             inputs = {}
             for op in plan.ops:
                 if isinstance(op, Input):

@@ -10,6 +10,7 @@ from tunefork.devices.cpu import buffers
 from tunefork.devices.cpu.lowering import Argument, Buffer, Call, Lowering, Shape, is_quantized
 from tunefork.devices.cpu.packing import PackedWeights
 from tunefork.devices.cpu.pages import PageMemory
+from tunefork.devices.cpu.schedule import Scheduled
 from tunefork.devices.cpu.step import Step
 from tunefork.devices.cpu.team import Program, Record, Team
 from tunefork.kernels.cpu import rows
@@ -43,10 +44,10 @@ class Executor:
         self.memory = buffers.allocate(self.calls, lasting)
         self._outputs = {name: self._view(op) for name, op in plan.outputs.items()}
         self.pages = PageMemory(self._lowering.page_bytes, "the KV cache")
-        self.states = PageMemory(self._lowering.state_bytes, "recurrent state")
+        self.states = PageMemory(self._lowering.state_bytes, "recurrent and sliding-window state")
         vocabulary = min((op.table.shape[0] for op in plan.ops if isinstance(op, nodes.Embed)), default=1)
         logits = min((op.logits.width for op in plan.ops if isinstance(op, nodes.Sample)), default=0)
-        self._step = Step(self.pages, self.states, vocabulary, logits)
+        self._step = Step(self.pages, self.states, self._lowering.reaches, vocabulary, logits)
         self._programs: dict[Shape, Program] = {}
         self._cache_filled_after = max(
             (n + 1 for n, c in enumerate(self.calls) if c.op in plan.state_writes), default=0
@@ -96,7 +97,7 @@ class Executor:
         match argument:
             case None:
                 return 0
-            case str():
+            case str() | Scheduled():
                 return self._step.addresses[argument]
             case Weight():
                 return self._weights.address(argument)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from tunefork.devices.cpu.schedule import Reach, Scheduled
 from tunefork.kernels.cpu import elementwise, experts, heads, recurrent, rope
 from tunefork.kernels.cpu.attention import AttentionKernel
 from tunefork.kernels.cpu.formats import Matrix
@@ -22,8 +23,8 @@ from tunefork.ops.plan import Plan
 from tunefork.quant.kv import KvCodec
 
 # Cells and tables that every step fills. The last two cells start tables of one group, or of none.
-Count = Literal["rows", "wanted", "units", "segments", "group_of_rows", "group_of_wanted"]
-StepTable = Literal["row_table", "wanted_table", "unit_table", "segment_table"]
+Count = Literal["rows", "wanted", "segments", "group_of_rows", "group_of_wanted"]
+StepTable = Literal["row_table", "wanted_table", "segment_table"]
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Buffer:
     size: int
 
 
-Argument = Buffer | Weight | Count | StepTable | NDArray[Any] | None  # an array is a constant
+Argument = Buffer | Weight | Count | StepTable | Scheduled | NDArray[Any] | None  # an array is a constant
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Call:
     kernel: Kernel  # a tunable one is still to be specialised to the step's shape
     arguments: tuple[Argument, ...]
     writes: Buffer
-    count: Count | Buffer  # a buffer is one of the arguments, and starts with the count
+    count: Count | Scheduled | Buffer  # a buffer is one of the arguments, and starts with the count
     factor: int = 1
     narrowed: bool = False  # whether the op runs on the wanted rows only
 
@@ -69,7 +70,7 @@ class Call:
                 rows = row_class(rows * self.op.route.active / self.op.route.logits.width)
             return replace(self.kernel, row_class=rows).with_defaults()
         if isinstance(self.kernel, AttentionKernel):
-            return replace(self.kernel, prefill=shape.prefill).with_defaults()
+            return replace(self.kernel, prefill=shape.prefill and self.rows(shape) > 2).with_defaults()
         return self.kernel
 
 
@@ -87,7 +88,8 @@ class Lowering:
         self.buffers: dict[Op, Buffer] = {}
         self.counts: dict[Op, Literal["rows", "wanted"]] = {}
         self.page_bytes = self.state_bytes = 0
-        self._layers: dict[Op, NDArray[np.int64]] = {}  # each cache write's offset in a page
+        self._layers: dict[Op, NDArray[np.int64]] = {}  # each cache write's offset in a page or a state
+        self.reaches = {Reach()}
         self.calls: list[Call] = []
         for op in plan.ops:
             narrowed = isinstance(op, nodes.Select) or any(self.counts[x] == "wanted" for x in op.inputs.values())
@@ -116,29 +118,39 @@ class Lowering:
                 yield by_row(elementwise.RmsNormKernel(op.width, op.quantize, op.epsilon), of["x"], op.weight)
             case nodes.Add():
                 yield by_row(elementwise.AddKernel(op.width), of["x"], of["y"])
-            case nodes.SwiGlu():
-                yield by_row(elementwise.SwiGluKernel(op.width, op.quantize), of["gate"], of["up"])
+            case nodes.Glu():
+                yield by_row(elementwise.GluKernel(op.width, op.quantize, op.activation), of["gate"], of["up"])
+            case nodes.Scale():
+                yield by_row(elementwise.ScaleKernel(op.width), of["x"], np.array([op.factor], np.float32))
+            case nodes.SoftCap():
+                yield by_row(elementwise.SoftCapKernel(op.width, cap=op.cap), of["x"])
+            case nodes.Pick():
+                columns = op.picks.among(op.x.width).astype(np.int64)
+                yield by_row(elementwise.PickKernel(op.width, source_width=op.x.width), of["x"], columns)
             case nodes.HeadNorm():
-                yield by_row(
-                    elementwise.HeadNormKernel(op.width, False, op.weight.shape[0], op.epsilon), of["x"], op.weight
-                )
+                norm = elementwise.HeadNormKernel(op.width, False, op.head_dim, op.epsilon, bool(op.weight))
+                yield by_row(norm, of["x"], op.weight)
             case nodes.Bias():
                 yield by_row(elementwise.BiasKernel(op.width), of["x"], op.weight)
             case nodes.Gate():
                 yield by_row(elementwise.GateKernel(op.width, op.quantize, op.gate.width == 1), of["x"], of["gate"])
             case nodes.Route():
-                yield by_row(experts.RouteKernel(experts.Routing(op.logits.width, op.active)), of["logits"])
+                routing = experts.Routing(op.logits.width, op.active)
+                route = experts.RouteKernel(routing, op.sigmoid, bool(op.bias), bool(op.scales))
+                yield by_row(route, of["logits"], op.bias, op.scales)
             case nodes.Experts():
                 yield from self._lower_experts(op, of, out)
             case nodes.Convolve():
-                convolve = recurrent.ConvolveKernel(Matrix(op.weight.type, *op.weight.shape))
+                convolve = recurrent.ConvolveKernel(Matrix(op.weight.type, *op.weight.shape), op.silu)
                 yield self._lower_recurrent(op, convolve, of["x"], op.weight)
             case nodes.DeltaNet():
                 delta = recurrent.DeltaNetKernel(op.key_heads, op.key_dim, op.beta.width, op.width // op.beta.width)
                 yield self._lower_recurrent(op, delta, of["mixed"], of["alpha"], of["beta"], op.rate)
             case nodes.Angles():
-                steps = np.pad(rope.phase_steps(op.frequencies), (0, 8))
-                yield by_row(rope.AnglesKernel(op.width // 2), "row_table", steps)
+                steps, gains = rope.phase_steps(op.frequencies), np.array(op.gains, np.float32)
+                yield by_row(
+                    rope.AnglesKernel(op.width // 2), "row_table", np.pad(steps, (0, 8)), np.pad(gains, (0, 8))
+                )
             case nodes.Rope():
                 yield by_row(rope.RopeKernel(op.width, op.angles.width // 2), of["x"], of["angles"])
             case nodes.Sample():
@@ -146,17 +158,13 @@ class Lowering:
             case nodes.MatMul():
                 assert op.x.width == op.weight.shape[1] and is_quantized(op.x) == op.weight.type.quantized
                 kernel = MatMulKernel(
-                    op.weight.type, op.width, op.x.width, 1, bool(op.gate), "residual" in of, op.quantize
+                    op.weight.type, op.width, op.x.width, 1, bool(op.gate), "residual" in of, op.quantize, op.activation
                 )
                 group: Count = "group_of_rows" if count == "rows" else "group_of_wanted"
                 arguments = (group, of["x"], out, of.get("residual"), op.weight, op.gate)
                 yield Call(op, kernel, arguments, out, group, kernel.matrix.strips)
             case nodes.CacheWrite():
-                shape = heads.Heads(self._codec, op.head_dim, op.heads)
-                self._layers[op] = np.array([self.page_bytes], np.int64)
-                self.page_bytes += shape.layer_bytes
-                arguments = ("rows", "row_table", of["keys"], of["values"], of.get("angles"), self._layers[op])
-                yield Call(op, heads.CacheWriteKernel(shape, "angles" in of), arguments, out, "rows", op.heads)
+                yield from self._lower_cache_write(op, of, out)
             case nodes.Attention():
                 yield from self._lower_attention(op, of, out)
             case _:
@@ -172,22 +180,43 @@ class Lowering:
     def _lower_experts(self, op: nodes.Experts, of: dict[str, Buffer], out: Buffer) -> Iterator[Call]:
         (count, inner, width), active, rows = op.up.shape, op.route.active, self.counts[op]
         routing = experts.Routing(count, active)
-        up = MatMulKernel(op.up.type, inner, width, 1, gated=True, quantize=op.down.type.quantized)
-        down = MatMulKernel(op.down.type, width, inner, 1)
+        up = MatMulKernel(
+            op.up.type, inner, width, 1, True, False, op.down.type.quantized, op.activation, bool(op.up_bias)
+        )
+        down = MatMulKernel(op.down.type, width, inner, 1, biased=bool(op.down_bias))
         dispatch, inputs = Buffer(routing.dispatch_bytes), _rows(width, op.up.type.quantized, active)
         hidden, results = _rows(inner, up.quantize, active), _rows(width, False, active)
         yield Call(op, experts.GroupKernel(routing), (rows, of["route"], dispatch), dispatch, "group_of_rows")
         scatter = experts.ScatterKernel(routing, width, op.up.type.quantized)
         yield Call(op, scatter, (dispatch, of["x"], inputs), inputs, rows, active)
-        yield Call(op, up, (dispatch, inputs, hidden, None, op.up, op.gate), hidden, dispatch, up.matrix.strips)
-        yield Call(op, down, (dispatch, hidden, results, None, op.down), results, dispatch, down.matrix.strips)
+        arguments: tuple[Argument, ...] = (dispatch, inputs, hidden, None, op.up, op.gate, op.up_bias, op.gate_bias)
+        yield Call(op, up, arguments, hidden, dispatch, up.matrix.strips)
+        arguments = (dispatch, hidden, results, None, op.down, None, op.down_bias, None)
+        yield Call(op, down, arguments, results, dispatch, down.matrix.strips)
         yield Call(op, experts.CombineKernel(routing, width), (dispatch, of["route"], results, out), out, rows)
 
+    def _lower_cache_write(self, op: nodes.CacheWrite, of: dict[str, Buffer], out: Buffer) -> Iterator[Call]:
+        shape, reach = heads.Heads(self._codec, op.head_dim, op.heads, window=op.window), Reach(window=op.window)
+        self.reaches.add(reach)
+        layer = self._layers[op] = np.array([self.state_bytes if op.window else self.page_bytes], np.int64)
+        carried = Buffer(0) if op.window else None
+        if carried:
+            self.state_bytes += shape.layer_bytes
+            yield Call(op, recurrent.CarryKernel(shape), ("segment_table", layer), carried, "segments", op.heads)
+        else:
+            self.page_bytes += shape.layer_bytes
+        arguments = (Scheduled(reach, "row_table"), of["keys"], of["values"], of.get("angles"), layer, carried)
+        yield Call(op, heads.CacheWriteKernel(shape, "angles" in of), ("rows", *arguments), out, "rows", op.heads)
+
     def _lower_attention(self, op: nodes.Attention, of: dict[str, Buffer], out: Buffer) -> Iterator[Call]:
-        shape = heads.Heads(self._codec, op.cache.head_dim, op.cache.heads, op.width // op.cache.width)
+        cache, count = op.cache, self.counts[op]
+        shape = heads.Heads(self._codec, cache.head_dim, cache.heads, op.width // cache.width, cache.window)
+        self.reaches.add(reach := Reach(count == "wanted", cache.window))
+        rows, units = Scheduled(reach, "row_table"), Scheduled(reach, "units")
         queries, states = Buffer(shape.queries_bytes), Buffer(MOST_SLOTS * shape.slot_bytes)
-        prepare, merge = heads.QueryKernel(shape, "angles" in of, op.scale), heads.MergeKernel(shape, op.quantize)
-        yield Call(op, prepare, ("rows", of["queries"], of.get("angles"), queries), queries, "rows", shape.kv_heads)
-        arguments = ("units", "unit_table", "row_table", queries, states, self._layers[op.cache], of["cache"])
-        yield Call(op, AttentionKernel(shape, prefill=False), arguments, states, "units", shape.kv_heads)  # type: ignore[arg-type]
-        yield Call(op, merge, ("rows", "row_table", states, out), out, "rows", merge.pieces)
+        prepare = heads.QueryKernel(shape, "angles" in of, op.scale)
+        yield Call(op, prepare, (count, of["queries"], of.get("angles"), queries), queries, count, shape.kv_heads)
+        arguments = (units, Scheduled(reach, "unit_table"), rows, queries, states, self._layers[cache], of["cache"])
+        yield Call(op, AttentionKernel(shape, prefill=False), arguments, states, units, shape.kv_heads)
+        merge = heads.MergeKernel(shape, op.quantize, bool(op.sinks))
+        yield Call(op, merge, (count, rows, states, op.sinks, out), out, count, merge.pieces)

@@ -7,6 +7,7 @@ import math
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,14 +15,16 @@ import numpy as np
 from tunefork import home
 from tunefork.devices.cpu.team import Record, Team
 from tunefork.kernels.cpu import formats, pack
-from tunefork.kernels.cpu.formats import MEMORY_PAGE, PLANES, STRIP, Matrix
+from tunefork.kernels.cpu.formats import FORMATS, MEMORY_PAGE, PLANES, STRIP, IntegerFormat, Matrix
 from tunefork.kernels.cpu.kernel import round_up
 from tunefork.kernels.cpu.rows import row_stride
 from tunefork.lang.values import LANES
 from tunefork.ops.nodes import Weight
+from tunefork.ops.plan import Plan
 from tunefork.platform import memory
 from tunefork.platform.memory import Bytes
 from tunefork.progress import format_bytes, progress, say
+from tunefork.quant import grids
 from tunefork.quant.types import dequantize
 from tunefork.weights.checkpoint import Checkpoint
 
@@ -57,22 +60,33 @@ def pack_in_memory(weights: Sequence[Weight], read: Read, team: Team) -> PackedW
     return PackedWeights(data, offsets)
 
 
-def load_packed(checkpoint: Checkpoint, weights: Sequence[Weight], team: Team) -> PackedWeights:
-    """Map the checkpoint's packed file, first making it if it is missing, out of date or was tampered with."""
+def stored_rows(checkpoint: Checkpoint, weight: Weight, first: int, count: int) -> Bytes:
+    """A vector is one row."""
+    tensor, picks = checkpoint.tensors[weight.name], weight.picks
+    if len(weight.shape) == 1:
+        numbers = tensor.read().reshape(-1, weight.type.block_bytes)
+        return (numbers[picks.among(len(numbers))] if picks else numbers).reshape(1, -1)
+    if picks is None:
+        return tensor.read(first, count)
+    return tensor.gather(picks.among(math.prod(tensor.shape[:-1]))[first : first + count])
 
-    def read(weight: Weight, first: int, count: int) -> Bytes:
-        tensor, picks = checkpoint.tensors[weight.name], weight.picks
-        if picks is None:
-            return tensor.read(first, count)
-        chosen = np.add.outer(np.arange(0, tensor.shape[0], picks.period), picks.offsets).ravel()
-        if len(weight.shape) == 1:
-            return tensor.read().reshape(-1, weight.type.block_bytes)[chosen].reshape(1, -1)
-        return tensor.gather(chosen[first : first + count])
 
+def resident_bytes(plan: Plan) -> int:
+    return sum(packed_bytes(weight) for weight in plan.weights if weight not in plan.tables)
+
+
+def load_packed(checkpoint: Checkpoint, plan: Plan, team: Team) -> PackedWeights:
+    """Map the checkpoint's packed file, first making it if it is missing, out of date or was tampered with.
+
+    Tables come last, and are read from disk only where tokens need them.
+    """
+    weights, read = sorted(plan.weights, key=plan.tables.__contains__), partial(stored_rows, checkpoint)
     offsets, size = _layout(weights)
-    memory.require(size, "the model's weights")
+    memory.require(resident_bytes(plan), "the model's weights")
     path = home.folder("packed") / f"{_digest(checkpoint.paths[0].resolve())}.bin"  # a changed model replaces its copy
-    content = _digest(checkpoint.identity, offsets, *(Path(inspect.getfile(m)).read_bytes() for m in (formats, pack)))
+    content = _digest(
+        checkpoint.identity, offsets, *(Path(inspect.getfile(m)).read_bytes() for m in (formats, pack, grids))
+    )
     with home.locked(path):
         if not path.exists() or home.read_json(path.with_suffix(".json"), _VERSION) != _manifest(path, content):
             path.unlink(missing_ok=True)
@@ -80,7 +94,7 @@ def load_packed(checkpoint: Checkpoint, weights: Sequence[Weight], team: Team) -
                 say(f"Too little disk space in {path.parent}: packing {format_bytes(size)} of weights into memory.")
                 return pack_in_memory(weights, read, team)
             with progress(f"Packing weights ({format_bytes(size)} on disk)", size) as advance:
-                with home.replacing(path) as partial, partial.open("wb") as file:
+                with home.replacing(path) as unfinished, unfinished.open("wb") as file:
                     file.truncate(size)
                     for offset, piece in _pieces(offsets, read, team):
                         file.seek(offset)
@@ -88,7 +102,7 @@ def load_packed(checkpoint: Checkpoint, weights: Sequence[Weight], team: Team) -
             for spent in (*checkpoint.paths, path):
                 memory.drop_cached(spent)  # the source is not read again, and the copy comes back in huge pages
             home.write_json(path.with_suffix(".json"), _VERSION, _manifest(path, content))
-        return PackedWeights(memory.map_file(path), offsets)
+        return PackedWeights(memory.map_file(path, resident_bytes(plan)), offsets)
 
 
 def _layout(weights: Sequence[Weight]) -> tuple[dict[Weight, int], int]:
@@ -123,6 +137,8 @@ def _pieces(offsets: dict[Weight, int], read: Read, team: Team) -> Iterator[tupl
 def _pack_strips(matrix: Matrix, rows: Bytes, team: Team) -> Bytes:
     """As [strip, plane, tile bytes]."""
     assert rows.shape[1] == matrix.type.row_bytes(matrix.columns)
+    if isinstance(form := FORMATS[matrix.type], IntegerFormat) and form.expand:
+        rows = form.expand(rows)
     rows = np.ascontiguousarray(np.pad(rows, [(0, -len(rows) % STRIP), (0, 0)]) if len(rows) % STRIP else rows)
     blocks, tiles = np.array([matrix.columns // matrix.type.block], np.int64), np.empty(rows.size, np.uint8)
     arguments = [memory.address(array) for array in (blocks, rows, tiles)]

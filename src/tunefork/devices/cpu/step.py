@@ -1,6 +1,6 @@
 """Checks a batch and writes it into the tables that kernels read. No index reaches them except through here."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,34 +8,38 @@ from numpy.typing import NDArray
 
 from tunefork.devices.cpu.lowering import Shape
 from tunefork.devices.cpu.pages import PageMemory
+from tunefork.devices.cpu.schedule import Reach, Run, Schedule, Scheduled
 from tunefork.errors import RequestError
 from tunefork.kernels.cpu import tables
 from tunefork.kernels.cpu.matmul import row_class
-from tunefork.kernels.cpu.tables import MOST_ROWS, MOST_SLOTS
+from tunefork.kernels.cpu.tables import MOST_ROWS
 from tunefork.ops.batch import Draw, Segment
 from tunefork.platform import memory
 from tunefork.quant.kv import PAGE, SPAN
 
-_UNIT_ROWS = 16  # rows that read a span together. A segment no longer than this is shared out by span instead.
 _WORD = 2**64
 
 
 class Step:
-    def __init__(self, pages: PageMemory, states: PageMemory, vocabulary: int, logits: int) -> None:
+    def __init__(
+        self, pages: PageMemory, states: PageMemory, reaches: Iterable[Reach], vocabulary: int, logits: int
+    ) -> None:
         """Tokens must be below `vocabulary`, and adjusted ones below `logits`."""
         self._pages, self._states, self._vocabulary, self._logits = pages, states, vocabulary, logits
-        self._counts = np.zeros(12, np.int64)
+        self._counts = np.zeros(11, np.int64)
         self._segments = np.zeros(MOST_ROWS, tables.SEGMENT.dtype)
-        self._rows = np.zeros(MOST_ROWS, tables.ROW.dtype)
         self._wanted = np.zeros(MOST_ROWS, tables.WANTED.dtype)
-        self._units = np.zeros(MOST_SLOTS, tables.UNIT.dtype)
+        self._schedules = {reach: Schedule(reach) for reach in reaches}
         self._borrowed: list[NDArray[Any]] = []  # arrays that the tables point into
-        self._last_ids: tuple[int, ...] = ()
-        self._last_table, self._last_address = np.empty(0, np.uint64), 0
-        cells = {"rows": 0, "wanted": 1, "units": 2, "segments": 3, "group_of_rows": 4, "group_of_wanted": 8}
-        arrays = {"row": self._rows, "wanted": self._wanted, "unit": self._units, "segment": self._segments}
-        self.addresses = {name: memory.address(self._counts[index:]) for name, index in cells.items()}
-        self.addresses |= {f"{name}_table": memory.address(table) for name, table in arrays.items()}
+        cells = {"rows": 0, "wanted": 1, "segments": 2, "group_of_rows": 3, "group_of_wanted": 7}
+        self.addresses: dict[str | Scheduled, int] = {
+            name: memory.address(self._counts[index:]) for name, index in cells.items()
+        }
+        for schedule in self._schedules.values():
+            self.addresses.update(schedule.addresses.items())
+        self.addresses["row_table"] = self.addresses[Scheduled(Reach(), "row_table")]
+        self.addresses["wanted_table"] = memory.address(self._wanted)
+        self.addresses["segment_table"] = memory.address(self._segments)
         self.counts = {"rows": 0, "wanted": 0}
 
     def fill(self, batch: Sequence[Segment]) -> Shape:
@@ -43,32 +47,27 @@ class Step:
         if not 0 < count <= MOST_ROWS:
             raise ValueError(f"a step takes from 1 to {MOST_ROWS} rows, not {count}")
         self._borrowed.clear()
-        rows: list[tuple[int, ...]] = []
-        units: list[tuple[int, ...]] = []
         wanted: list[tuple[float, ...]] = []
-        slot = 0
+        paged: list[Run] = []
+        ringed: list[Run] = []
+        row = 0
         for index, segment in enumerate(batch):
             self._check(segment)
+            length, shared = len(segment.tokens), _shared_spans(batch[index - 1], segment) if index else 0
+            paged.append(Run(segment.tokens, segment.start, self._page_table(segment), shared))
             if self._states.page_bytes:
-                self._segments[index] = len(rows), len(segment.tokens), *self._slot_addresses(segment)
-            first, length, spans = len(rows), len(segment.tokens), -(-segment.end // SPAN)
-            pages = self._page_table(segment)
-            parts = min(spans, MOST_SLOTS // count) if length <= _UNIT_ROWS else 1
-            rows += [
-                (token, segment.start + n, slot + n * parts, parts, pages) for n, token in enumerate(segment.tokens)
-            ]
-            for n in range(0, length, _UNIT_ROWS):
-                size = min(_UNIT_ROWS, length - n)
-                end = -(-(segment.start + n + size) // SPAN)
-                # Only the first part may hold several spans: folding is ordered, and not associative.
-                ends = range(end - parts + 1, end + 1)
-                units += [(first + n, size, e - 1 if p else 0, e, slot + n + p) for p, e in enumerate(ends)]
+                source, target = self._slot_addresses(segment)
+                self._segments[index] = row, length, segment.start, source, target
+                ringed.append(Run(segment.tokens, segment.start, target))
             wanted += [
-                self._draw(first + n, segment.start + n, segment.draw) for n in range(length - segment.wanted, length)
+                self._draw(row + n, segment.start + n, segment.draw) for n in range(length - segment.wanted, length)
             ]
-            slot += length * parts
-        self._rows[:count], self._units[: len(units)], self._wanted[: len(wanted)] = rows, units, wanted
-        self._counts[:] = (count, len(wanted), len(units), len(batch), *_one_group(count), *_one_group(len(wanted)))
+            row += length
+        for reach, schedule in self._schedules.items():
+            runs = ringed if reach.window else paged
+            schedule.fill(_wanted_runs(runs, batch) if reach.narrowed and len(wanted) < count else runs)
+        self._wanted[: len(wanted)] = wanted
+        self._counts[:] = (count, len(wanted), len(batch), *_one_group(count), *_one_group(len(wanted)))
         self.counts = {"rows": count, "wanted": len(wanted)}
         return Shape(row_class(count), row_class(len(wanted)), any(len(segment.tokens) > 2 for segment in batch))
 
@@ -79,22 +78,17 @@ class Step:
             raise RequestError(f"token ids must be from 0 to {self._vocabulary - 1}")
 
     def _page_table(self, segment: Segment) -> int:
-        """The address of the segment's page addresses. A sequence that is decoding seldom needs new ones."""
+        """The address of the segment's page addresses."""
         needed = -(-segment.end // PAGE) if self._pages.page_bytes else 0
-        ids = tuple(segment.pages[:needed])
-        if len(ids) < needed:
-            raise ValueError(f"{segment.end} positions need {needed} pages, not {len(ids)}")
-        if ids != self._last_ids:
-            self._last_table = self._pages.addresses[np.array(ids, np.uint64)]  # refuses ids that were never reserved
-            self._last_ids, self._last_address = ids, memory.address(self._last_table)
-        self._borrowed.append(self._last_table)
-        return self._last_address
+        if len(segment.pages) < needed:
+            raise ValueError(f"{segment.end} positions need {needed} pages, not {len(segment.pages)}")
+        return self._borrow(self._pages.addresses(segment.pages[:needed]))
 
     def _slot_addresses(self, segment: Segment) -> list[int]:
         source, target = segment.slots
         if source < 0 or target < 1 or (source == 0) != (segment.start == 0):
             raise ValueError(f"position {segment.start} cannot go from slot {source} to {target}: 0 is the empty state")
-        return [int(self._states.addresses[slot]) for slot in segment.slots]
+        return list(map(int, self._states.addresses(segment.slots)))
 
     def _draw(self, row: int, position: int, draw: Draw) -> tuple[float, ...]:
         adjusted, pointer = len(draw.adjustments), 0
@@ -109,6 +103,20 @@ class Step:
     def _borrow(self, array: NDArray[Any]) -> int:
         self._borrowed.append(array)
         return memory.address(array)
+
+
+def _shared_spans(first: Segment, second: Segment) -> int:
+    pages = min(first.start, second.start) // PAGE
+    return next((n for n, (a, b) in enumerate(zip(first.pages[:pages], second.pages)) if a != b), pages) * PAGE // SPAN
+
+
+def _wanted_runs(runs: list[Run], batch: Sequence[Segment]) -> list[Run]:
+    narrowed, shared = [], 0
+    for run, segment, before in zip(runs, batch, [None, *batch]):
+        shared = run.shared if before and before.wanted else min(shared, run.shared)
+        if segment.wanted:
+            narrowed.append(Run(run.tokens[-segment.wanted :], segment.end - segment.wanted, run.pages, shared))
+    return narrowed
 
 
 def _one_group(rows: int) -> tuple[int, ...]:

@@ -60,36 +60,43 @@ class AttentionKernel(Kernel):
     def generate(self, k: Builder) -> None:
         unit_count, units, rows, queries, states, layer = k.arguments(6)
         heads, head, unit = self.heads, k.item // unit_count.load(I64), k.item % unit_count.load(I64)
-        row, row_count, slot = (UNIT.get(units, unit, name) for name in ("row", "rows", "slot"))
-        position, pages, offset = ROW.get(rows, row, "position"), ROW.follow(rows, row, "pages"), layer.load(I64)
-        count, end, parts = row_count * heads.group, position + row_count, ROW.get(rows, row, "parts")
+        row, row_count, part = (UNIT.get(units, unit, name) for name in ("row", "rows", "part"))
+        last, offset, count = row + row_count - 1, layer.load(I64), row_count * heads.group
+        pages, last_tile = ROW.follow(rows, last, "pages"), ROW.get(rows, last, "position") // TILE
 
         def tile_at(first: Value, tile: Index) -> Pointer:
-            return heads.tile(pages, offset, head, (first + tile).min((end - 1) // TILE))
+            return heads.tile(pages, offset, head, (first + tile).min(last_tile))
 
         def state(query: Value) -> Pointer:
-            return heads.state(states, slot + query // heads.group * parts, head, query % heads.group)
+            slot = ROW.get(rows, row + query // heads.group, "slot") + part
+            return heads.state(states, slot, head, query % heads.group)
+
+        def seen(query: Value, span: Value) -> tuple[Value, Value]:
+            """The first position of the span that a query sees, and the one after its last."""
+            end = ROW.get(rows, row + query // heads.group, "position") + 1
+            return (span * SPAN).max(end - heads.window) if heads.window else span * SPAN, end.min(span * SPAN + SPAN)
 
         with k.loop(count) as query:
             heads.clear(k, state(query))
         with k.loop(UNIT.get(units, unit, "end_span"), start=UNIT.get(units, unit, "first_span")) as index:
-            span = Span(partial(tile_at, index * SPAN_TILES), k.scratch, k.scratch + _SPAN_FLOATS)
             with k.loop(count, step=self.queries) as first:
                 # A register tile that runs past the unit's last query computes on spare rows, and drops them.
-                members = [(first + n).min(count - 1) for n in range(self.queries)]
-                visible = [(position + query // heads.group + 1 - index * SPAN).min(SPAN) for query in members]
+                ranges = [seen((first + n).min(count - 1), index) for n in range(self.queries)]
+                origin = ranges[0][0] & -TILE
+                span = Span(partial(tile_at, origin // TILE), k.scratch, k.scratch + _SPAN_FLOATS)
                 prepared = heads.query(queries, head, row) + first * heads.tiles.query_bytes
-                self._attend(k, span, prepared, visible)
+                self._attend(k, span, prepared, [(begin - origin, end - origin) for begin, end in ranges])
                 with k.loop((count - first).min(self.queries)) as n:
-                    with k.when(position + (first + n) // heads.group >= index * SPAN):
+                    begin, end = seen(first + n, index)
+                    with k.when(begin < end):
                         heads.fold(k, state(first + n), self._scores(k, n) + _SPAN_FLOATS)
 
     def _scores(self, k: Builder, query: Index) -> Pointer:
         return k.scratch + 2 * _SPAN_FLOATS + query * self._query_scratch
 
-    def _attend(self, k: Builder, span: Span, prepared: Pointer, visible: list[Value]) -> None:
-        """Leave each query's state for the span in scratch. `visible` counts its positions there, and ascends."""
-        codec, used = self.heads.tiles, visible[-1]
+    def _attend(self, k: Builder, span: Span, prepared: Pointer, ranges: list[tuple[Value, Value]]) -> None:
+        """Leave each query's state for the span in scratch. `ranges` are the slots that each sees, and ascend."""
+        codec, used = self.heads.tiles, ranges[-1][1]
         tiles = (used + TILE - 1) // TILE
         queries = [prepared + n * codec.query_bytes for n in range(self.queries)]
         scores = [self._scores(k, n) for n in range(self.queries)]
@@ -100,8 +107,13 @@ class AttentionKernel(Kernel):
             codec.score(k, span.tile(tile), queries, [row + tile * TILE_FLOATS for row in scores], self.width, ahead)
             store_vectors(span.scales + tile * TILE_FLOATS, codec.value_scales(k, span.tile(tile)))
         self._mask(k, span.scales, used, tiles, 0.0)
-        for row, count in zip(scores, visible):
-            self._mask(k, row, count, tiles, -math.inf)
+        for row, (begin, end) in zip(scores, ranges):
+            self._mask(k, row, end, tiles, -math.inf)
+            if self.heads.window:  # these slots hold real rows, so a weight of zero is enough
+                with k.loop(begin.min(used), step=LANES) as slot:
+                    row.store(
+                        k.lanes_below(begin - slot).pick(k.floats(-math.inf), row.load(FLOATS, 4 * slot)), 4 * slot
+                    )
 
         with k.loop(self.queries) as n:
             self._weigh(k, span, tiles, prepared + n * codec.query_bytes, n)

@@ -9,8 +9,21 @@ from tunefork.kernels.cpu.rows import block_count, load_block, load_vectors, row
 from tunefork.kernels.cpu.tables import WANTED
 from tunefork.lang import maths
 from tunefork.lang.builder import Builder
-from tunefork.lang.values import LANES, Pointer, Value
+from tunefork.lang.values import F32, I64, LANES, Pointer, Value
+from tunefork.ops.nodes import CLAMP, CLAMPED_SLOPE, Activation
 from tunefork.quant.activations import BLOCK
+
+
+def glu(k: Builder, activation: Activation, gate: Value, up: Value) -> Value:
+    match activation:
+        case "silu":
+            gate = maths.silu(k, gate)
+        case "gelu":
+            gate = maths.gelu(k, gate)
+        case "clamped":
+            gate, up = k.floats(CLAMP).min(gate), up.clamp(-CLAMP, CLAMP) + 1.0
+            gate *= maths.sigmoid(k, gate * CLAMPED_SLOPE)
+    return gate * up
 
 
 @dataclass(frozen=True)
@@ -51,10 +64,41 @@ class AddKernel(RowKernel):
 
 
 @dataclass(frozen=True)
-class SwiGluKernel(RowKernel):
+class GluKernel(RowKernel):
+    activation: Activation = "silu"
+
     def generate(self, k: Builder) -> None:
         gate, up, out = k.arguments(3)
-        self._map(k, lambda a, b: maths.silu(k, a) * b, self._rows(k, gate, up), out)
+        self._map(k, lambda a, b: glu(k, self.activation, a, b), self._rows(k, gate, up), out)
+
+
+@dataclass(frozen=True)
+class ScaleKernel(RowKernel):
+    """The factor is an argument, since each layer may have its own."""
+
+    def generate(self, k: Builder) -> None:
+        x, factor, out = k.arguments(3)
+        self._map(k, lambda value: value * factor.broadcast(), self._rows(k, x), out)
+
+
+@dataclass(frozen=True)
+class SoftCapKernel(RowKernel):
+    cap: float = 1.0
+
+    def generate(self, k: Builder) -> None:
+        x, out = k.arguments(2)
+        self._map(k, lambda y: (maths.sigmoid(k, y * (2 / self.cap)) - 0.5) * (2 * self.cap), self._rows(k, x), out)
+
+
+@dataclass(frozen=True)
+class PickKernel(RowKernel):
+    source_width: int = 0
+
+    def generate(self, k: Builder) -> None:
+        x, columns, out = k.arguments(3)
+        source, (target,) = x + k.item * row_stride(self.source_width), self._rows(k, out)
+        with k.loop(self.width) as index:
+            target.store(source.load(F32, 4 * columns.load(I64, 8 * index)), 4 * index)
 
 
 @dataclass(frozen=True)
@@ -81,6 +125,7 @@ class HeadNormKernel(RowKernel):
 
     head_dim: int = 0
     epsilon: float = 0.0
+    weighted: bool = True
 
     def generate(self, k: Builder) -> None:
         x, weight, out = k.arguments(3)
@@ -88,7 +133,8 @@ class HeadNormKernel(RowKernel):
         with k.loop(4 * self.width, step=4 * self.head_dim) as offset:
             head = load_head(k, source + offset, self.head_dim)
             inverse = 1.0 / maths.sqrt(maths.total(*(x * x for x in head)) * (1 / self.head_dim) + self.epsilon)
-            store_vectors(target + offset, [x * inverse * w for x, w in zip(head, load_vectors(weight, len(head)))])
+            gains = load_vectors(weight, len(head)) if self.weighted else [k.floats(1.0)] * len(head)
+            store_vectors(target + offset, [x * inverse * gain for x, gain in zip(head, gains)])
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from tunefork.kernels.cpu.rows import block_count, load_block, row_stride, store
 from tunefork.kernels.cpu.tables import GROUP, GROUPS_START, MOST_ROWS
 from tunefork.lang import maths
 from tunefork.lang.builder import Builder
-from tunefork.lang.values import F32, I64, LANES, Pointer, Value
+from tunefork.lang.values import F32, FLOATS, I64, LANES, VECTOR, Pointer, Value
+from tunefork.ops.nodes import SHARE_EPSILON
 from tunefork.quant.activations import BLOCK
 
 
@@ -41,28 +42,32 @@ class RouteKernel(Kernel):
     """Implements `Route`. An item is a row. Whatever its logits hold, its experts are valid and distinct."""
 
     routing: Routing
+    sigmoid: bool = False
+    biased: bool = False
+    scaled: bool = False
 
     @property
     def scratch_bytes(self) -> int:
         return row_stride(self.routing.experts)
 
     def generate(self, k: Builder) -> None:
-        all_logits, routes = k.arguments(2)
+        all_logits, bias, scales, routes = k.arguments(4)
         experts, active = self.routing.experts, self.routing.active
         logits, ids = all_logits + k.item * row_stride(experts), self.routing.route(routes, k.item)
-        weights, total = ids + 4 * active, k.variable(k.constant(F32, 0.0))
-        with k.loop(experts) as expert:
-            k.scratch.store(logits.load(F32, 4 * expert).max(-3e38), 4 * expert)
+        shares, total = ids + 4 * active, k.variable(k.constant(F32, self.sigmoid * SHARE_EPSILON))
+        with k.loop(4 * experts, step=VECTOR) as offset:
+            ranked = maths.sigmoid(k, logits.load(FLOATS, offset)) if self.sigmoid else logits.load(FLOATS, offset)
+            k.scratch.store((ranked + bias.load(FLOATS, offset) if self.biased else ranked).max(-3e38), offset)
         with k.loop(active) as rank:
             _, best = maths.first_largest(k, k.scratch, experts)
             k.scratch.store(k.constant(F32, -math.inf), 4 * best)
             ids.store(best.to(F32), 4 * rank)
-            top = logits.broadcast(4 * _expert(k, ids))
-            weight = maths.exp2(k, (logits.broadcast(4 * best) - top) * maths.LOG2_E).lane(0)
-            weights.store(weight, 4 * rank)
-            total.value += weight
+            logit, top = logits.broadcast(4 * best), logits.broadcast(4 * _expert(k, ids))
+            score = (maths.sigmoid(k, logit) if self.sigmoid else maths.exp2(k, (logit - top) * maths.LOG2_E)).lane(0)
+            shares.store(score * scales.load(F32, 4 * best) if self.scaled else score, 4 * rank)
+            total.value += score
         with k.loop(active) as rank:
-            weights.store(weights.load(F32, 4 * rank) / total.value, 4 * rank)
+            shares.store(shares.load(F32, 4 * rank) / total.value, 4 * rank)
 
 
 @dataclass(frozen=True)

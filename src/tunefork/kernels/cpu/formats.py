@@ -12,7 +12,8 @@ from functools import partial
 from tunefork.kernels.cpu.kernel import round_up
 from tunefork.lang.builder import Builder
 from tunefork.lang.values import FLOATS, I8, I16, INTS, LANES, LINE, Pointer, Type, Value, vector
-from tunefork.quant import types
+from tunefork.platform.memory import Bytes
+from tunefork.quant import grids, types
 from tunefork.quant.activations import BLOCK
 from tunefork.quant.types import TensorType
 
@@ -79,10 +80,11 @@ class FloatFormat(Format):
 class IntegerFormat(Format):
     decode: Callable[[Block], Iterator[Run]]
     largest: int  # of a code's magnitude
-    zero: int = 0
+    zero: float = 0
     signed: bool = False
     has_offset: bool = False
     run: int = BLOCK  # columns in a run
+    expand: Callable[[Bytes], Bytes] | None = None  # makes the blocks that `fields` describe from those of GGUF
 
 
 def _nibbles(block: Block, offset: int, quad: int) -> Value:
@@ -179,6 +181,13 @@ def _levels(block: Block, table: tuple[int, ...], offset: int, quad: int) -> Val
     return block.k.chip.look_up(table, _nibbles(block, offset, quad))
 
 
+def _iq3_s(block: Block) -> Iterator[Run]:
+    scale = block.half(0)
+    for run in range(8):
+        factor = (block.byte(2 + run // 2) >> run % 2 * 4 & 15) * 4 + 2
+        yield Run(partial(_nibbles, block, 6 + 16 * run), factor.to(FLOATS) * scale)
+
+
 def _iq4_nl(block: Block) -> Iterator[Run]:
     yield Run(partial(_levels, block, _IQ4_LEVELS, 2), block.half(0))
 
@@ -214,6 +223,9 @@ FORMATS: dict[TensorType, FloatFormat | IntegerFormat] = {
     types.Q5_1: IntegerFormat(32, (_HALVES, _FIFTH_BITS, Field(16, 4)), _q5_1, largest=31, has_offset=True),
     types.Q2_K: IntegerFormat(256, (Field(16, 1), Field(64, 4), _HALVES), _q2_k, largest=3, has_offset=True, run=16),
     types.Q3_K: IntegerFormat(256, (Field(96, 4), Field(12, 1), _HALF), _q3_k, largest=7, zero=4, run=16),
+    types.IQ3_S: IntegerFormat(
+        256, (_HALF, Field(4, 1), Field(128, 4)), _iq3_s, largest=15, zero=7.5, expand=grids.expand_iq3_s
+    ),
     types.IQ4_NL: IntegerFormat(32, (_HALF, Field(16, 4)), _iq4_nl, largest=127, signed=True),
     types.IQ4_XS: IntegerFormat(256, (_HALVES, Field(4, 1), Field(128, 4)), _iq4_xs, largest=127, signed=True),
     types.MXFP4: IntegerFormat(32, (Field(1, 1), Field(16, 4)), _mxfp4, largest=24, zero=12),
@@ -239,7 +251,7 @@ class Matrix:
 
     @property
     def tile_bytes(self) -> int:
-        return LANES * self.type.row_bytes(self.columns)
+        return self.columns // self.type.block * FORMATS[self.type].block_bytes
 
     @property
     def plane_bytes(self) -> int:

@@ -30,14 +30,16 @@ EMPTY_PEAK = -3e38  # the peak of a state that has seen no position
 class Heads:
     """The shape of a layer's attention, and the layout of what its kernels hand to each other.
 
-    In a page, a layer is [KV head, tile]. Prepared queries are [KV head, row, member], and softmax states are
-    [slot, KV head, member]. A state is its peak score and its total weight, in one line, then its weighted sums.
+    In a page, a layer is [KV head, tile]. So is a layer with a window, in its sequence's state; there the tiles are a
+    ring, which holds the window and one step's rows. Prepared queries are [KV head, row, member], and softmax states
+    are [slot, KV head, member]: the peak score and the total weight, in one line, and then the weighted sums.
     """
 
     codec: KvCodec
     head_dim: int
     kv_heads: int
     group: int = 1  # query heads for each KV head
+    window: int = 0
 
     @property
     def tiles(self) -> Tiles:
@@ -45,7 +47,11 @@ class Heads:
 
     @property
     def layer_bytes(self) -> int:
-        return self.kv_heads * (PAGE // TILE) * self.tiles.tile_bytes
+        return self.kv_heads * self._head_tiles * self.tiles.tile_bytes
+
+    @property
+    def _head_tiles(self) -> int:
+        return -(-(self.window + MOST_ROWS) // TILE) if self.window else PAGE // TILE
 
     @property
     def queries_bytes(self) -> int:
@@ -60,10 +66,12 @@ class Heads:
         return self.kv_heads * self.group * self.state_bytes
 
     def tile(self, pages: Pointer, layer: Value, head: Value, tile: Value) -> Pointer:
-        """`tile` counts from the sequence's start, and `layer` is an offset in a page."""
-        per_page = PAGE // TILE
-        page = pages.follow(8 * (tile >> per_page.bit_length() - 1))
-        return page + layer + (head * per_page + (tile & per_page - 1)) * self.tiles.tile_bytes
+        """`tile` counts from the sequence's start, and `layer` is an offset in a page or a state."""
+        count = self._head_tiles
+        if self.window:
+            return pages + layer + (head * count + tile % count) * self.tiles.tile_bytes
+        page = pages.follow(8 * (tile >> count.bit_length() - 1))
+        return page + layer + (head * count + (tile & count - 1)) * self.tiles.tile_bytes
 
     def query(self, queries: Pointer, head: Value, row: Value) -> Pointer:
         return queries + (head * (MOST_ROWS + SPARE_ROWS) + row) * (self.group * self.tiles.query_bytes)
@@ -132,6 +140,7 @@ class MergeKernel(Kernel):
 
     heads: Heads
     quantize: bool
+    sinks: bool = False
 
     @property
     def pieces(self) -> int:
@@ -143,7 +152,7 @@ class MergeKernel(Kernel):
         return self.heads.state_bytes + row_stride(self.heads.kv_heads * self.heads.group * self.heads.head_dim)
 
     def generate(self, k: Builder) -> None:
-        count, rows, states, out = k.arguments(4)
+        count, rows, states, sinks, out = k.arguments(5)
         (piece, row), heads = _head_and_row(k, count), self.heads
         members = heads.kv_heads * heads.group // self.pieces
         state, floats, first = k.scratch, k.scratch + heads.state_bytes, ROW.get(rows, row, "slot")
@@ -151,7 +160,11 @@ class MergeKernel(Kernel):
             heads.clear(k, state)
             with k.loop(first + ROW.get(rows, row, "parts"), start=first) as slot:
                 heads.fold(k, state, heads.state(states, slot, piece, member))
-            inverse = 1.0 / state.load(FLOATS, VECTOR)
+            total = state.load(FLOATS, VECTOR)
+            if self.sinks:
+                sink = sinks.broadcast(4 * (piece * members + member)) * maths.LOG2_E
+                total += maths.exp2(k, k.floats(126.0).min(sink - state.load(FLOATS)))
+            inverse = 1.0 / total
             mixed = [x * inverse for x in load_vectors(state + LINE, heads.tiles.dims // LANES)]
             store_vectors(floats + member * (4 * heads.head_dim), heads.tiles.restore(k, mixed))
         target = out + row * row_stride(heads.kv_heads * heads.group * heads.head_dim, self.quantize)

@@ -35,9 +35,15 @@ class Kernel(ABC):
         return {name: getattr(self, name) for name in self.space}
 
     @property
+    def tuned_as(self) -> Self:
+        """This kernel without the details that have no bearing on its best knobs."""
+        return self
+
+    @property
     def key(self) -> str:
         """Names the problem, whatever the knobs. Tuned choices are stored under it."""
-        shape = (f"{field.name}={getattr(self, field.name)}" for field in fields(self) if field.name not in self.space)
+        plain = self.tuned_as
+        shape = (f"{field.name}={getattr(plain, field.name)}" for field in fields(self) if field.name not in self.space)
         return f"{type(self).__name__}({', '.join(shape)})"
 
     def tuned(self, knobs: Knobs) -> Self | None:

@@ -7,13 +7,14 @@ from itertools import chain
 from typing import Self
 
 from tunefork.kernels.cpu import products
+from tunefork.kernels.cpu.elementwise import glu
 from tunefork.kernels.cpu.formats import FORMATS, PLANES, FloatFormat, IntegerFormat, Matrix
 from tunefork.kernels.cpu.kernel import Kernel, round_up
 from tunefork.kernels.cpu.rows import SPARE_ROWS, block_bytes, load_block, row_stride, store_block
 from tunefork.kernels.cpu.tables import GROUP, GROUPS_START, MOST_ROWS
-from tunefork.lang import maths
 from tunefork.lang.builder import Builder, Cell
-from tunefork.lang.values import LANES, LINE, VECTOR, Pointer, Value
+from tunefork.lang.values import LINE, VECTOR, Pointer, Value
+from tunefork.ops.nodes import Activation
 from tunefork.quant.activations import BLOCK
 from tunefork.quant.types import TensorType
 
@@ -42,6 +43,8 @@ class MatMulKernel(Kernel):
     gated: bool = False
     residual: bool = False
     quantize: bool = False
+    activation: Activation = "silu"
+    biased: bool = False
 
     tiles: int = 1  # weight tiles that are in registers together
     rows: int = 1  # and input rows
@@ -66,6 +69,10 @@ class MatMulKernel(Kernel):
         return self.tiles * self.rows <= 12
 
     @property
+    def tuned_as(self) -> Self:
+        return replace(self, activation="silu", biased=False)
+
+    @property
     def matrix(self) -> Matrix:
         return Matrix(self.type, self.outputs, self.columns)
 
@@ -79,15 +86,16 @@ class MatMulKernel(Kernel):
         return self.panel // BLOCK * products.staged(form).block_bytes if isinstance(form, IntegerFormat) else 0
 
     def generate(self, k: Builder) -> None:
-        groups, x, out, residual = k.arguments(4)  # then the weight, and the gate if there is one
+        groups, x, out, residual = k.arguments(4)  # then the weight and the gate, and then their biases
         group, block, form = k.item // self.matrix.strips, k.item % self.matrix.strips, FORMATS[self.type]
         expert, first, count = (GROUP.get(groups + GROUPS_START, group, name) for name in ("expert", "first", "rows"))
         x += first * row_stride(self.columns, self.type.quantized)
         with k.loop(1 + self.gated) as index:
             strip = k.table.follow(8 * (4 + index)) + expert * self.matrix.size + block * self.matrix.tile_bytes
             sums = k.scratch + index * _SUMS_BYTES
-            with k.loop(count * _SUMS, step=VECTOR) as offset:
-                sums.store(k.floats(), offset)
+            bias = k.table.follow(8 * (6 + index)) + expert * (4 * self.outputs) if self.biased else None
+            with k.loop(count) as row:
+                store_block(k, sums, row, load_block(bias, block) if bias else [k.floats()] * PLANES, False)
             if self.panel and isinstance(form, IntegerFormat):
                 self._by_panels(k, form, strip, x, count, sums)
             else:
@@ -96,7 +104,7 @@ class MatMulKernel(Kernel):
         with k.loop(count) as row:
             y = load_block(k.scratch, row)
             if self.gated:
-                y = [maths.silu(k, gate) * up for gate, up in zip(load_block(k.scratch + _SUMS_BYTES, row), y)]
+                y = [glu(k, self.activation, gate, up) for gate, up in zip(load_block(k.scratch + _SUMS_BYTES, row), y)]
             if self.residual:
                 y = [a + b for a, b in zip(load_block(residual + (first + row) * row_stride(self.outputs), block), y)]
             store_block(k, out + (first + row) * row_stride(self.outputs, self.quantize), block, y, self.quantize)
@@ -124,7 +132,7 @@ class MatMulKernel(Kernel):
         staged, panel, matrix = products.staged(form), k.scratch + 2 * _SUMS_BYTES, self.matrix
         blocks, per_panel, growth = self.columns // form.columns, self.panel // form.columns, form.columns // BLOCK
         # The next strip arrives a few lines at a time, and all of it during a step of half the most rows.
-        share = round_up(LANES * self.type.row_bytes(self.panel) * self.rows // (MOST_ROWS // 2), LINE)
+        share = round_up(per_panel * form.block_bytes * self.rows // (MOST_ROWS // 2), LINE)
         fetched = k.variable(0)
         with k.loop(blocks, step=per_panel) as first:
             length = (blocks - first).min(per_panel)

@@ -19,7 +19,7 @@ class PackKernel(Kernel):
 
     def generate(self, k: Builder) -> None:
         count, rows, tiles = k.arguments(3)
-        blocks, size = count.load(I64), self.type.block_bytes
+        blocks, size = count.load(I64), FORMATS[self.type].block_bytes // LANES
         with k.loop(blocks) as block, k.loop(LANES) as lane:
             source = rows + ((k.item * LANES + lane) * blocks + block) * size
             target = tiles + (k.item * blocks + block) * (LANES * size)

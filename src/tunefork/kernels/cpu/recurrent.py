@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tunefork.kernels.cpu.formats import FORMATS, PLANES, Block, FloatFormat, Matrix
+from tunefork.kernels.cpu.heads import Heads
 from tunefork.kernels.cpu.kernel import Kernel, round_up
 from tunefork.kernels.cpu.rows import block_bytes, load_block, load_vectors, row_stride, store_block, store_vectors
 from tunefork.kernels.cpu.tables import SEGMENT
@@ -10,6 +11,7 @@ from tunefork.lang import maths
 from tunefork.lang.builder import Builder, Variable
 from tunefork.lang.values import FLOATS, I64, LANES, LINE, VECTOR, Pointer, Value
 from tunefork.ops.nodes import DELTA_EPSILON
+from tunefork.quant.kv import TILE
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,31 @@ def _piece(k: Builder, segments: Pointer, layer: Pointer, pieces: int, piece_byt
 
 
 @dataclass(frozen=True)
+class CarryKernel(Kernel):
+    """Brings a sliding window's ring to the target slot, where the step's rows join it. A piece is one KV head."""
+
+    heads: Heads
+
+    @property
+    def pieces(self) -> int:
+        return self.heads.kv_heads
+
+    @property
+    def piece_bytes(self) -> int:
+        return self.heads.layer_bytes // self.pieces
+
+    def generate(self, k: Builder) -> None:
+        segments, layer = k.arguments(2)
+        piece = _piece(k, segments, layer, self.pieces, self.piece_bytes)
+        source, target, start = (
+            SEGMENT.get(segments, k.item // self.pieces, name) for name in ("source", "target", "start")
+        )
+        written = ((start + TILE - 1) // TILE * self.heads.tiles.tile_bytes).min(self.piece_bytes)
+        with k.when(~source.equals(target)), k.loop(written, step=VECTOR) as offset:
+            piece.target.store(piece.source.load(FLOATS, offset), offset)
+
+
+@dataclass(frozen=True)
 class ConvolveKernel(Kernel):
     """Implements `Convolve`. A piece is a block of channels, whose state is its last inputs, oldest first.
 
@@ -38,6 +65,7 @@ class ConvolveKernel(Kernel):
     """
 
     matrix: Matrix
+    silu: bool = True
 
     @property
     def pieces(self) -> int:
@@ -61,7 +89,7 @@ class ConvolveKernel(Kernel):
                 start = weight + piece.index * matrix.tile_bytes + tap * form.block_bytes
                 taps = [form.decode(Block(k, start + plane * matrix.plane_bytes)) for plane in range(PLANES)]
                 sums = list(map(k.chip.fma, inputs, taps, sums))
-            store_block(k, out + row * stride, piece.index, [maths.silu(k, total) for total in sums], False)
+            store_block(k, out + row * stride, piece.index, [maths.silu(k, y) if self.silu else y for y in sums], False)
             for past, newer in zip(history, window[1:]):
                 for variable, value in zip(past, newer):
                     variable.value = value

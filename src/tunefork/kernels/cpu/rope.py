@@ -39,13 +39,14 @@ class AnglesKernel(Kernel):
     head_dim: int
 
     def generate(self, k: Builder) -> None:
-        rows, steps, out = k.arguments(3)
+        rows, steps, gains, out = k.arguments(4)
         position = ROW.get(rows, k.item, "position").to(I32).splat()
         cosines = out + k.item * row_stride(2 * self.head_dim)
         with k.loop(self.head_dim, step=LANES) as index:
-            cosines.store(maths.sine(k, steps.load(INTS, 4 * index) * position + 2**30), 4 * index)
+            cosine = maths.sine(k, steps.load(INTS, 4 * index) * position + 2**30)
+            cosines.store(cosine * gains.load(FLOATS, 4 * index), 4 * index)
         with k.loop(self.head_dim, step=LANES) as index:  # second, so that it overwrites the last cosines' padding
-            sines = maths.sine(k, steps.load(INTS, 4 * index) * position)
+            sines = maths.sine(k, steps.load(INTS, 4 * index) * position) * gains.load(FLOATS, 4 * index)
             cosines.store(sines * k.constant(FLOATS, [-1.0, 1.0] * (LANES // 2)), 4 * (self.head_dim + index))
 
 

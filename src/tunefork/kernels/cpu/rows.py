@@ -63,9 +63,11 @@ def store_block(k: Builder, row: Pointer, block: Index, vectors: Sequence[Value]
     target.store(k.chip.narrow(codes), CODES)
 
 
-def load_sum(block: Pointer, first: int, columns: int, factor: int) -> Value:
+def load_sum(block: Pointer, first: int, columns: int, factor: float) -> Value:
     """In every lane, `factor` times the sum of a quantized block's values in these columns."""
-    stored = {times: 4 + 4 * index for index, (*place, times) in enumerate(_SUMS) if place == [first, columns]}
+    stored: dict[float, int] = {
+        times: 4 + 4 * index for index, (*place, times) in enumerate(_SUMS) if place == [first, columns]
+    }
     if factor in stored:
         return block.broadcast(stored[factor])
     times, offset = stored.popitem()

@@ -31,20 +31,20 @@ class Table:
         return table + index * self.dtype.itemsize + self.dtype.fields[name][1]
 
 
-# `pages` points to the addresses of the sequence's pages. The row's partial attention results are in `parts`
-# consecutive slots from `slot`.
+# `pages` points to the addresses of the sequence's pages, or for a sliding window to its state. The row's partial
+# attention results are in `parts` consecutive slots from `slot`.
 ROW = Table(token=np.int32, position=np.int32, slot=np.int32, parts=np.int32, pages=np.uint64)
 
-# The rows of one sequence, and the addresses of the slots that its recurrent state comes from and goes to.
-SEGMENT = Table(row=np.int32, rows=np.int32, source=np.uint64, target=np.uint64)
+# The rows of one sequence, the position of the first, and the addresses that its state comes from and goes to.
+SEGMENT = Table(row=np.int32, rows=np.int32, start=np.int32, source=np.uint64, target=np.uint64)
 
 # Consecutive rows that one expert multiplies; a dense matrix is expert 0. The table starts with its length.
 GROUP = Table(expert=np.int64, first=np.int64, rows=np.int64)
 GROUPS_START = 8
 
-# A piece of attention: consecutive rows of one sequence against the spans from `first_span` to before `end_span`.
-# The first row's result goes to `slot`, and each next row's goes `parts` further.
-UNIT = Table(row=np.int32, rows=np.int32, first_span=np.int32, end_span=np.int32, slot=np.int32)
+# A piece of attention: consecutive rows against the spans from `first_span` to before `end_span`. The rows are of one
+# sequence, or of several that share those spans. Each row's result is its part number `part`.
+UNIT = Table(row=np.int32, rows=np.int32, first_span=np.int32, end_span=np.int32, part=np.int32)
 
 # A row whose outputs are wanted, and how to draw its token. `adjustments` points to `adjusted` records.
 WANTED = Table(

@@ -1,0 +1,168 @@
+"""Gemma 4: sliding and global attention, with norms on both sides of each block.
+
+Small sizes feed each layer an embedding of its own, and their last layers read earlier layers' KV. In the MoE size,
+experts run beside the dense FFN.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from tunefork.errors import ModelError
+from tunefork.models import conversion, family, rope
+from tunefork.models.decoder import Decoder
+from tunefork.models.family import Config, Converted, Family, Model, Part, config_count, config_number
+from tunefork.ops import nodes
+from tunefork.ops.nodes import Add, Angles, CacheWrite, HeadNorm, Op, Pick, Picks, Rope, Scale
+from tunefork.weights.checkpoint import Checkpoint
+
+
+def turned(file: Decoder, x: Op, norm: str, angles: Angles) -> Op:
+    """Heads with RoPE's pairs made adjacent, normed and turned."""
+    size = angles.width // 2
+    pairs = Picks(size, rope.adjacent_pairs(size, size))
+    return Rope(HeadNorm(Pick(x, pairs), size, file.weight(f"{norm}.weight", size).picked(pairs), file.epsilon), angles)
+
+
+def cache_write(file: Decoder, h: Op, layer: int, angles: Angles, window: int) -> CacheWrite:
+    """Without a matrix of their own, the values are the keys before their norm."""
+    at, size = f"blk.{layer}.", angles.width // 2
+    keys = file.linear(h, at + "attn_k", file.kv_heads(layer) * size)
+    values = file.linear(h, at + "attn_v", keys.width) if file.has(at + "attn_v.weight") else keys
+    values = HeadNorm(values, size, None, file.epsilon)
+    return CacheWrite(turned(file, keys, at + "attn_k_norm", angles), values, layer, size, window=window)
+
+
+def ffn(file: Decoder, x: Op, at: str) -> Op:
+    dense = file.ffn(file.norm(x, at + "ffn_norm"), at)
+    if not file.has(at + "ffn_gate_inp.weight"):
+        return dense
+    seen = nodes.RmsNorm(x, file.weight(at + "ffn_gate_inp.scale", x.width), file.epsilon)
+    route = file.route(Scale(seen, x.width**-0.5), at)
+    route = replace(route, scales=file.weight(at + "ffn_down_exps.scale", route.logits.width))
+    routed = file.experts(file.norm(x, at + "pre_ffw_norm_2"), route, at)
+    return Add(file.norm(dense, at + "post_ffw_norm_1"), file.norm(routed, at + "post_ffw_norm_2"))
+
+
+def layer_inputs(file: Decoder, embedded: Op) -> list[Op]:
+    size = file.count("embedding_length_per_layer_input", family.LARGEST_HEAD, 0, least=0)
+    if not size:
+        return []
+    width = file.layers * size
+    projected = Scale(file.linear(embedded, "per_layer_model_proj", width), file.width**-0.5)
+    projected_norm = HeadNorm(projected, size, file.weight("per_layer_proj_norm.weight", size), file.epsilon)
+    own = Scale(nodes.Embed(file.weight("per_layer_token_embd.weight", file.vocabulary, width)), size**0.5)
+    inputs = Scale(Add(projected_norm, own), 0.5**0.5)
+    return [Pick(inputs, Picks(width, range(first, first + size))) for first in range(0, width, size)]
+
+
+def build(checkpoint: Checkpoint) -> Model:
+    file = Decoder(checkpoint, "gelu")
+    window = file.count("attention.sliding_window", family.LARGEST_WINDOW)
+    windows = [window * sliding for sliding in file.by_layer("attention.sliding_window_pattern", file.layers, 1)]
+    size = file.count("attention.key_length_swa", family.LARGEST_HEAD)
+    whole = [file.count(f"rope.dimension_count{kind}", n, n) == n for kind, n in (("", file.head_dim), ("_swa", size))]
+    file.require(all(whole) and size % 2 == 0, "RoPE must span whole heads of even size")
+    sliding_angles = Angles(rope.plain_frequencies(file.positive("rope.freq_base_swa", 10000.0), size))
+    angles, caches = {0: rope.read_angles(file, file.head_dim), window: sliding_angles}, dict[int, CacheWrite]()
+    first_shared = file.layers - file.count("attention.shared_kv_layers", file.layers - 1, 0, least=0)
+    x: Op = Scale(file.embed(), file.width**0.5)
+    inputs = layer_inputs(file, x)
+
+    for layer, window in enumerate(windows):
+        at = f"blk.{layer}."
+        h = file.norm(x, at + "attn_norm")
+        if layer < first_shared:
+            caches[window] = cache_write(file, h, layer, angles[window], window)
+        else:
+            file.require(window in caches, f"layer {layer} shares KV, but no earlier layer is of its kind")
+            file.ignore((at + "attn_k", at + "attn_v"))
+        queries = file.linear(h, at + "attn_q", file.heads * caches[window].head_dim)
+        h = nodes.Attention(turned(file, queries, at + "attn_q_norm", angles[window]), caches[window], 1.0)
+        x = Add(x, file.norm(file.linear(h, at + "attn_output", x.width), at + "post_attention_norm"))
+        x = Add(x, file.norm(ffn(file, x, at), at + "post_ffw_norm"))
+        if inputs:
+            h = nodes.Glu(file.linear(x, at + "inp_gate", inputs[layer].width), inputs[layer], "gelu")
+            x = Add(x, file.norm(file.linear(h, at + "proj", x.width), at + "post_norm"))
+        if file.has(scale := at + "layer_output_scale.weight"):
+            x = Scale(x, file.numbers(scale, 1, above=-math.inf)[0])
+
+    capped = file.sets("final_logit_softcapping")
+    return file.model(nodes.SoftCap(file.head(x), file.positive("final_logit_softcapping")) if capped else file.head(x))
+
+
+_NAMES = conversion.NAMES | {
+    "post_attention_layernorm": "post_attention_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
+    "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+    "post_feedforward_layernorm_1": "post_ffw_norm_1",
+    "post_feedforward_layernorm_2": "post_ffw_norm_2",
+    "layer_scalar": "layer_output_scale",
+    "router.proj": "ffn_gate_inp",
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "experts.gate_up_proj": "ffn_gate_up_exps",
+    "experts.down_proj": "ffn_down_exps",
+    "embed_tokens_per_layer": "per_layer_token_embd",
+    "per_layer_model_projection": "per_layer_model_proj",
+    "per_layer_projection_norm": "per_layer_proj_norm",
+    "per_layer_input_gate": "inp_gate",
+    "per_layer_projection": "proj",
+    "post_per_layer_input_norm": "post_norm",
+}
+_ROPE = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+    "full_attention": {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25},
+}
+
+
+def convert_config(config: Config) -> Converted:
+    family.config_fixed(config, hidden_activation="gelu_pytorch_tanh", use_bidirectional_attention="vision")
+    kinds = family.config_layers(config, lambda n: "sliding_attention" if (n + 1) % 6 else "full_attention", *_ROPE)
+    sliding = [kind == "sliding_attention" for kind in kinds[:-1]] + [False]
+    near, far = (_section(config, "rope_parameters", kind) or default for kind, default in _ROPE.items())
+    family.config_fixed(near, rope_type="default")
+    family.config_fixed(far, rope_type="proportional", factor=1)
+    overall = {"head_dim": config.get("global_head_dim", 512)}  # the settings of global layers
+    if config.get("attention_k_eq_v") and config.get("num_global_key_value_heads"):
+        overall["num_key_value_heads"] = config["num_global_key_value_heads"]
+    if config.get("per_layer_config") is not None:
+        overall = {**_section(config, "per_layer_config", str(len(kinds) - 1))}
+    overall = {**config, **overall, "num_experts_per_tok": config.get("top_k_experts")}
+    settings, _ = conversion.convert_settings(overall | {"rope_parameters": {"rope_theta": far.get("rope_theta")}})
+    pairs = np.arange(conversion.head_dim(overall) // 2)
+    turning = pairs < int(len(pairs) * config_number(far, "partial_rotary_factor", 1.0))
+    settings |= {
+        "attention.head_count_kv": [config_count(config if x else overall, "num_key_value_heads") for x in sliding],
+        "attention.key_length_swa": conversion.head_dim(config),
+        "attention.sliding_window": config_count(config, "sliding_window", 512),
+        "attention.sliding_window_pattern": sliding,
+        "rope.freq_base_swa": config_number(near, "rope_theta"),
+    }
+    optional = {
+        "num_kv_shared_layers": "attention.shared_kv_layers",
+        "hidden_size_per_layer_input": "embedding_length_per_layer_input",
+    }
+    settings |= {name: config_count(config, key) for key, name in optional.items() if config.get(key)}
+    if config.get("final_logit_softcapping"):
+        settings["final_logit_softcapping"] = config_number(config, "final_logit_softcapping")
+    return settings, {rope.DIVISORS: np.where(turning, 1, 1e30).astype(np.float32)}
+
+
+def _section(config: Config, key: str, name: str) -> Config:
+    """`transformers` pads layer numbers with zeros."""
+    sections = config.get(key) or {}
+    if not isinstance(sections, Mapping) or not all(isinstance(x, Mapping) for x in sections.values()):
+        raise ModelError(f"config.json: {key} must hold an object for each layer or kind of layer")
+    return next((section for label, section in sections.items() if label.lstrip("0") == name.lstrip("0")), {})
+
+
+def convert_tensor(name: str, shape: tuple[int, ...], config: Config) -> list[Part]:
+    return conversion.rename(name, shape, config, _NAMES)
+
+
+_MODEL_TYPES = ("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text")
+FAMILY = Family("gemma4", _MODEL_TYPES, build, convert_config, convert_tensor)

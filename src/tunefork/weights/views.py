@@ -1,0 +1,58 @@
+"""Tensors that safetensors files keep in another arrangement than GGUF's, read as GGUF would hold them."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tunefork.errors import ModelError
+from tunefork.quant.types import MXFP4, TensorType
+from tunefork.weights.checkpoint import Tensor
+
+U8 = TensorType("U8", -1, 1, 1)  # only as a half of an MXFP4 tensor
+
+
+@dataclass(frozen=True)
+class Transposed(Tensor):
+    """A stack of [column, row]."""
+
+    def gather(self, rows: NDArray[np.intp]) -> NDArray[np.uint8]:
+        experts, height, columns = self.shape
+        stack = np.memmap(self.path, np.uint8, "r", self.offset, (experts, columns, height, self.type.block_bytes))
+        return np.array(stack[rows // height, :, rows % height]).reshape(len(rows), -1)
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Tensor:
+        experts, columns, height = tensor.shape
+        return cls(tensor.name, tensor.type, (experts, height, columns), tensor.path, tensor.offset)
+
+
+@dataclass(frozen=True)
+class _Mxfp4(Tensor):
+    """Blocks of 16 bytes in which neighbouring weights share a byte, and apart from them a scale for each."""
+
+    blocks: Tensor
+    scales: Tensor
+
+    def read(self, first_row: int = 0, rows: int | None = None) -> NDArray[np.uint8]:
+        rows, count = math.prod(self.shape[:-1]) - first_row if rows is None else rows, self.scales.shape[-1]
+        pairs = self.blocks.read(first_row * count, rows * count)
+        codes = np.stack([pairs & 15, pairs >> 4], -1).reshape(-1, 2, MXFP4.block // 2)
+        scales = self.scales.read(first_row, rows).reshape(-1, 1)
+        return np.hstack([scales, codes[:, 0] | codes[:, 1] << 4]).reshape(rows, -1)
+
+
+def join_mxfp4(tensors: list[Tensor]) -> list[Tensor]:
+    """Each `_blocks` tensor takes in its `_scales`, which may be in another shard."""
+    halves = {tensor.name: tensor for tensor in tensors if tensor.type == U8}
+    joined = [tensor for tensor in tensors if tensor.type != U8]
+    for name in [name for name in halves if name.endswith("_blocks")]:
+        blocks, scales = halves.pop(name), halves.pop(name.removesuffix("_blocks") + "_scales", None)
+        if scales is None or blocks.shape != (*scales.shape, MXFP4.block // 2):
+            raise ModelError(f"{blocks.path} is damaged: tensor {name!r:.100} has no scales that fit it")
+        shape = (*scales.shape[:-1], scales.shape[-1] * MXFP4.block)
+        joined.append(_Mxfp4(name, MXFP4, shape, blocks.path, blocks.offset, blocks, scales))
+    for name, scales in halves.items():
+        raise ModelError(f"{scales.path} is damaged: tensor {name!r:.100} has no blocks")
+    return joined

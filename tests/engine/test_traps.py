@@ -1,0 +1,143 @@
+"""Each known trap of a family, fallen into on purpose, must miss the oracle. Else the oracle would prove nothing.
+
+The NumPy reference runs the plans, so it is held to `transformers` here as well.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from tiny import DATA, FAMILIES
+
+from tunefork.devices.cpu.packing import stored_rows
+from tunefork.models import build_model
+from tunefork.ops import nodes
+from tunefork.ops.batch import Segment
+from tunefork.ops.plan import Plan
+from tunefork.ops.reference import Reference
+from tunefork.quant import kv
+from tunefork.quant.types import dequantize
+from tunefork.weights.gguf_file import read_gguf
+
+
+@pytest.fixture(autouse=True)
+def exact_kv(monkeypatch):
+    """What is left is the rounding of the stored oracle."""
+    monkeypatch.setattr(kv, "round_half", lambda x: x)
+
+
+def error(family, weights=lambda weight, values: values, ops=lambda op: op, settings=None):
+    checkpoint, oracle = read_gguf(DATA / f"{family}.gguf"), np.load(DATA / f"{family}.npz")
+    checkpoint = replace(checkpoint, metadata={**checkpoint.metadata, **(settings or {})})
+    plan = Plan({"logits": build_model(checkpoint).logits}).rewritten(lambda _, op: ops(op))
+
+    def read(weight):
+        rows = stored_rows(checkpoint, weight, 0, int(np.prod(weight.shape[:-1])))
+        return weights(weight, dequantize(rows, weight.type).reshape(weight.shape))
+
+    tokens = oracle["tokens"].tolist()
+    logits = Reference(plan, read, kv.CODECS["f16"]).run(Segment(tokens, 0, [], len(tokens)))["logits"]
+    return np.abs(logits - oracle["logits"]).max()
+
+
+def tensor(name, change):
+    return {"weights": lambda weight, values: change(values) if name in weight.name else values}
+
+
+def each(kind, change):
+    return {"ops": lambda op: change(op) if isinstance(op, kind) else op}
+
+
+def without(kind, when=lambda op: True):
+    return each(kind, lambda op: op.x if when(op) else op)
+
+
+def setting(key, value):
+    return {"settings": {key: value}}
+
+
+def unpicked(name):
+    """The rows in the file's order."""
+    return {"weights": lambda w, x: x[np.argsort(w.picks.among(len(x)))] if name in w.name else x}
+
+
+def grouped_value_heads(op):
+    """Value head j with key head j // 2, as `transformers` has it, by swapping the two middle heads' values."""
+    order = np.r_[0:80, 96:112, 80:96, 112:128]
+    return replace(op, mixed=nodes.Pick(op.mixed, nodes.Picks(128, tuple(order))))
+
+
+def first_sliding_cache():
+    caches = []
+
+    def change(op):
+        caches.append(op.cache)
+        return replace(op, cache=caches[0]) if len(caches) == 4 else op
+
+    return each(nodes.Attention, change)
+
+
+def keys_after_their_norm(op):
+    return op if op.window else replace(op, values=nodes.HeadNorm(op.keys.x, op.head_dim, None, 1e-6))
+
+
+TRAPS = {
+    "llama: rows in the order of safetensors": tensor(
+        "attn_q", lambda x: x.reshape(4, -1, 2, 64).swapaxes(1, 2).reshape(64, 64)
+    ),
+    "llama3: no rope_freqs": each(nodes.Angles, lambda op: nodes.Angles(tuple(500 ** -(np.arange(16) / 16)))),
+    "yarn: no magnitude": each(nodes.Angles, lambda op: replace(op, magnitude=1.0)),
+    "yarn: an unrounded ramp": setting("qwen3.rope.scaling.yarn_truncate", False),
+    "qwen2: no biases": without(nodes.Bias),
+    "qwen3: adjacent pairs": unpicked("attn_q.weight"),
+    "qwen35: 1 added to norms again": tensor("attn_norm", lambda x: x + 1),
+    "qwen35: 1 added to ssm_norm": tensor("ssm_norm", lambda x: x + 1),
+    "qwen35: ssm_a taken for its logarithm": tensor("ssm_a", lambda x: x if x.ndim > 1 else -np.exp(x)),
+    "qwen35: value heads grouped by key head": each(nodes.DeltaNet, grouped_value_heads),
+    "qwen35: the FFN without post_attention_norm": tensor("post_attention_norm", np.ones_like),
+    "qwen35: RoPE on the whole head": setting("qwen35.rope.dimension_count", 32),
+    "qwen35: no output gate": without(nodes.Gate),
+    "qwen35moe: an ungated shared expert": without(nodes.Gate, lambda op: op.gate.width == 1),
+    "gemma4: 1 added to norms": tensor("attn_norm", lambda x: x + 1),
+    "gemma4: unscaled embeddings": without(nodes.Scale, lambda op: isinstance(op.x, nodes.Embed)),
+    "gemma4: scaled attention": each(nodes.Attention, lambda op: replace(op, scale=op.cache.head_dim**-0.5)),
+    "gemma4: no norm on values": without(nodes.HeadNorm, lambda op: op.weight is None),
+    "gemma4: values from normed keys": each(nodes.CacheWrite, keys_after_their_norm),
+    "gemma4: SiLU": each(nodes.Glu, lambda op: replace(op, activation="silu")),
+    "gemma4: no layer scale": without(nodes.Scale, lambda op: isinstance(op.x, nodes.Add)),
+    "gemma4: no soft cap": without(nodes.SoftCap),
+    "gemma4: every global pair turns": each(
+        nodes.Angles, lambda op: nodes.Angles(tuple(200 ** -(np.arange(16) / 16))) if op.width == 64 else op
+    ),
+    "gemma4: one RoPE base": setting("gemma4.rope.freq_base_swa", 200.0),
+    "gemma4: a window that is one too long": setting("gemma4.attention.sliding_window", 25),
+    "gemma4e: KV from the first layer of the kind": first_sliding_cache(),
+    "gemma4e: unscaled layer embeddings": tensor("per_layer_token_embd", lambda x: x * 12**-0.5),
+    "gemma4moe: no scale for each expert": each(nodes.Route, lambda op: replace(op, scales=None)),
+    "gemma4moe: an unscaled router": tensor("ffn_gate_inp.scale", lambda x: x * 8),
+    "lfm2: SiLU after the convolution": each(nodes.Convolve, lambda op: replace(op, silu=True)),
+    "lfm2: reversed taps": tensor("shortconv.conv", lambda x: x[:, ::-1]),
+    "lfm2: no token_embd_norm at the end": tensor("token_embd_norm", np.ones_like),
+    "lfm2moe: softmax routing": each(nodes.Route, lambda op: replace(op, sigmoid=False)),
+    "lfm2moe: no routing bias": each(nodes.Route, lambda op: replace(op, bias=None)),
+    "gpt-oss: no sinks": each(nodes.Attention, lambda op: replace(op, sinks=None)),
+    "gpt-oss: no window": each(nodes.CacheWrite, lambda op: replace(op, window=0)),
+    "gpt-oss: plain SwiGLU": each(nodes.Experts, lambda op: replace(op, activation="silu")),
+    "gpt-oss: no bias on experts": tensor("down_exps.bias", np.zeros_like),
+    "gpt-oss: a rounded YaRN ramp": setting("gpt-oss.rope.scaling.yarn_truncate", True),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_reference_matches_the_oracle(family):
+    assert error(family) < 0.003
+
+
+@pytest.mark.parametrize("trap", TRAPS)
+def test_a_trap_misses_the_oracle(trap):
+    assert error(trap.split(":")[0], **TRAPS[trap]) > 0.04
+
+
+def test_the_clamp_binds_in_the_oracle(monkeypatch):
+    monkeypatch.setattr(nodes, "CLAMP", 1e9)
+    assert error("gpt-oss") > 0.04
