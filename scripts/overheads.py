@@ -14,9 +14,7 @@ import numpy as np
 from tunefork.devices.cpu.executor import Executor
 from tunefork.devices.cpu.packing import PackedWeights
 from tunefork.devices.cpu.team import Program, Team
-from tunefork.engine.api import Engine
-from tunefork.engine.loading import load_model
-from tunefork.engine.options import Options
+from tunefork.engine.api import Engine, start
 from tunefork.ops.batch import ADJUSTMENT, Draw, Segment
 from tunefork.ops.nodes import Input, Sample, Select
 from tunefork.ops.plan import Plan
@@ -38,9 +36,9 @@ def native_times(team: Team) -> Iterator[list[float]]:
     native, run = [], team.run
 
     def timed(program: Program) -> None:
-        start = time.perf_counter()
+        began = time.perf_counter()
         run(program)
-        native.append(time.perf_counter() - start)
+        native.append(time.perf_counter() - began)
 
     team.run = timed
     yield native
@@ -56,8 +54,9 @@ def step_seconds(engine: Engine, team: Team) -> float:
 
 
 def main(name: str) -> None:
-    model = load_model(name, Options())
-    with Engine(model) as engine:
+    runner = start(name, {"disk_cache": "off"})
+    model = runner.model
+    with Engine(runner) as engine:
         step = step_seconds(engine, model.team)
         plan = Plan({"token": Sample(Select(Input("logits", VOCABULARY)))})
         executor = Executor(plan, PackedWeights(np.empty(0, np.uint8), {}), CODECS["f16"], model.team, {})

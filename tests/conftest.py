@@ -1,10 +1,12 @@
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from tunefork.devices.cpu.team import Team
 from tunefork.lang.target import baseline_target, host_target
+from tunefork.storage.disk import clear
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -18,6 +20,12 @@ def home(tmp_path_factory):
         patch.setenv("TUNEFORK_TUNE_SECONDS", "0")
         patch.delenv("TUNEFORK_API_KEY", raising=False)
         yield os.environ["TUNEFORK_HOME"]
+
+
+@pytest.fixture(autouse=True)
+def empty_disk_cache(home):
+    """No test starts from another's prompts."""
+    clear(Path(home, "cache"))
 
 
 @pytest.fixture(scope="session")

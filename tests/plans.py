@@ -37,9 +37,9 @@ def soiled_executor(plan, team, codec="k8v4", choices=None):
     executor.pages.reserve(len(PAGES))
     for memory in executor.memory.values():
         memory[: 2**22] = 0xFF
-    executor.pages.slabs[0][: len(PAGES) * executor.pages.page_bytes] = 0xFF
     executor.states.reserve(3)
-    executor.states.slabs[0][executor.states.page_bytes : 3 * executor.states.page_bytes] = 0xFF
+    for view in [*map(executor.pages.view, PAGES), *map(executor.states.view, (1, 2))]:
+        view[:] = 0xFF
     return executor
 
 

@@ -26,15 +26,15 @@ class RequestError(TuneforkError, ValueError):
 class ContextOverflowError(RequestError):
     """The prompt does not fit in the context. Prompts are never trimmed."""
 
-    def __init__(self, size: int, context: int, unit: str = "tokens") -> None:
-        super().__init__(size, context, unit)
-        self.size, self.context, self.unit = size, context, unit
+    def __init__(self, size: int, context: int, unit: str = "tokens", cause: str = "") -> None:
+        super().__init__(size, context, unit, cause)
+        self.size, self.context, self.unit, self._cause = size, context, unit, cause
 
     def __str__(self) -> str:
         return (
             f"This model's maximum context length is {self.context} tokens, reply included. "
-            f"However, the prompt has {self.size} {self.unit}. Shorten the prompt."
-        )
+            f"However, the prompt has {self.size} {self.unit}. Shorten the prompt. {self._cause}"
+        ).strip()
 
 
 def check_integer(name: str, value: object, low: int, high: int) -> int:
@@ -43,6 +43,7 @@ def check_integer(name: str, value: object, low: int, high: int) -> int:
     return int(value)
 
 
-def check_number(name: str, value: object, low: float, high: float) -> None:
+def check_number(name: str, value: object, low: float, high: float) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or value < low or not value <= high:
         raise RequestError(f"{name} must be a number from {low:g} to {high:g}, not {value!r:.40}")
+    return float(value)

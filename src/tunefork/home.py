@@ -13,7 +13,7 @@ import platformdirs
 
 from tunefork.errors import ResourceError
 
-Folder = Literal["models", "packed", "kernels", "profiles"]
+Folder = Literal["models", "packed", "kernels", "profiles", "cache"]
 
 _ABANDONED_AFTER_SECONDS = 3600
 
@@ -23,7 +23,7 @@ def folder(name: Folder) -> Path:
     path = Path(os.environ.get("TUNEFORK_HOME") or platformdirs.user_cache_dir("tunefork", appauthor=False))
     path = path.expanduser() / name
     try:
-        path.mkdir(parents=True, exist_ok=True)
+        path.mkdir(0o700 if name == "cache" else 0o777, parents=True, exist_ok=True)  # that one holds prompts
     except OSError as error:
         raise ResourceError(f"cannot create {path}: {error.strerror}. Set TUNEFORK_HOME to another folder.") from None
     return path

@@ -1,4 +1,4 @@
-"""Seeded traces of agents' requests, on which eviction is judged. They are the yardstick: do not fit them to a policy."""
+"""Seeded traces of agents' requests, on which eviction is judged. They are a yardstick: fit none to a policy."""
 
 import heapq
 import itertools
@@ -50,7 +50,7 @@ def pipeline(world):
 
 
 def tool_loops(world):
-    """Six sessions of two agents. Tools answer in seconds, users in minutes or never, and side requests come between."""
+    """Six sessions of two agents. Tools answer in seconds, users in minutes or never, with side requests between."""
     due = [(world.rng.random(), seat, world.conversation(seat % 2)) for seat in range(6)]
     heapq.heapify(due)
     while True:

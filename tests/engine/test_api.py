@@ -4,21 +4,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from tiny import DATA, END_OF_TURN, LLAMA, VOCABULARY, random_tokens
 
 import tunefork
-from tunefork.cache.prefix import PrefixCache
-from tunefork.cache.snapshots import MOST_KEPT, Snapshots
 
 PROMPT = random_tokens(300)
 SEEDED = {"temperature": 1.0, "seed": 7, "max_tokens": 20, "ignore_eos": True}
 
 
-@pytest.fixture(scope="module", params=["llama", "qwen35moe"])
+@pytest.fixture(params=["llama", "qwen35moe"])
 def engine(request):
-    with tunefork.load(DATA / f"{request.param}.gguf", context=600) as engine:
+    with tunefork.load(DATA / f"{request.param}.gguf", context=600, disk_cache="off") as engine:
         yield engine
 
 
@@ -41,7 +37,6 @@ def test_penalties_follow_their_definitions(engine):
 
 
 def test_a_seed_gives_the_same_reply_cold_cached_and_streamed(engine):
-    engine.complete([1], max_tokens=1)
     cold, cached = engine.complete(PROMPT, **SEEDED), engine.complete(PROMPT, **SEEDED)
     streamed = engine.complete(PROMPT, stream=True, **SEEDED)
     assert streamed.finish_reason is None
@@ -125,40 +120,9 @@ def test_logits_take_a_whole_context_and_no_more(engine):
 def test_closing_or_dropping_an_engine_ends_its_threads():
     before = threading.active_count()
     with tunefork.load(LLAMA, threads=3) as engine:
-        assert threading.active_count() == before + 2
+        assert threading.active_count() == before + 5  # two helpers, the engine's, and two for the disk
     with pytest.raises(tunefork.RequestError, match="closed"):
         engine.complete("Hi")
     tunefork.load(LLAMA, threads=3)
     gc.collect()
     assert threading.active_count() == before
-
-
-@given(st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=8), max_size=8))
-def test_the_cache_keeps_exactly_the_common_prefix(prompts):
-    cache, previous = PrefixCache(), []
-    for prompt in prompts:
-        kept = cache.keep_common(prompt)
-        assert kept == max(n for n in range(len(prompt)) if prompt[:n] == previous[:n])
-        cache.extend(prompt[kept:])
-        previous = prompt
-
-
-@given(st.lists(st.tuples(st.sampled_from(["step", "failed step", "keep", "rewind"]), st.integers(1, 9)), max_size=60))
-def test_a_snapshot_always_holds_the_state_of_its_position(actions):
-    """A simulated slot holds the names of the steps that made it."""
-    snapshots, history, slots = Snapshots(), [], {0: []}
-    for name, (action, size) in enumerate(actions):
-        if action == "keep":
-            snapshots.keep_latest()
-        elif action == "rewind":
-            del history[snapshots.rewind(max(0, len(history) - size)) :]
-        else:
-            source, target = snapshots.begin_step()
-            assert slots[source] == history
-            assert 0 < target <= MOST_KEPT + 1
-            slots[target] = history + [name] * size
-            if action == "step":
-                history += [name] * size
-                snapshots.end_step(len(history), target)
-            else:
-                del history[snapshots.rewind(len(history)) :]

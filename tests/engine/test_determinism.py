@@ -36,7 +36,8 @@ class Model:
         executor = Executor(plan, load_packed(self.checkpoint, plan, team), self.codec, team, choices or {})
         executor.pages.reserve(20)
         executor.states.reserve(6)
-        executor.pages.slabs[0][: 20 * executor.pages.page_bytes] = 0xFF
+        for page in range(20):
+            executor.pages.view(page)[:] = 0xFF
         return executor
 
     def logits(self, threads=2, chunks=(256,), **options):

@@ -56,7 +56,20 @@ def test_a_bad_model_is_refused_with_its_fault(tmp_path, settings, tensors, mess
 
 
 @pytest.mark.parametrize(
-    "options", [{"kv": "q4"}, {"device": "cuda"}, {"draft": "lookup"}, {"threads": 0}, {"context": -1}, {"gpu": 1}]
+    "options",
+    [
+        {"kv": "q4"},
+        {"device": "cuda"},
+        {"draft": "lookup"},
+        {"threads": 0},
+        {"context": -1},
+        {"gpu": 1},
+        {"memory": "lots"},
+        {"memory": -1},
+        {"disk_cache": "1 XB"},
+        {"power": 0},
+        {"idle": -1},
+    ],
 )
 def test_bad_options_are_refused_before_the_model_is_looked_for(options):
     with pytest.raises(tunefork.RequestError, match=next(iter(options))):

@@ -4,37 +4,25 @@ import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import httpx
 import openai
 import pytest
+from frontends.servers import ENDLESS, KEY, TUNEFORK, command, serving, until
+from prometheus_client.parser import text_string_to_metric_families
 from tiny import LLAMA, random_tokens
 
 import tunefork
 
-SERVE = [sys.executable, "-m", "tunefork", "serve", str(LLAMA), "--draft", "off", "--context", "4000000"]
-KEY = {"Authorization": "Bearer secret"}
 SEEDED = {"model": "any", "seed": 5, "temperature": 1.0, "max_tokens": 16, "extra_body": {"ignore_eos": True}}
-ENDLESS = {"prompt": "Hi", "ignore_eos": True}
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # how the SDK marks the Completions API
 
 
-@contextmanager
-def serving():
-    with subprocess.Popen([*SERVE, "--port", "0", "--api-key", "secret"], stderr=subprocess.PIPE, text=True) as server:
-        try:
-            yield server, next(line for line in server.stderr if line.startswith("Listening")).split()[-1]
-        finally:
-            server.terminate()
-        assert "Traceback" not in server.stderr.read()
-
-
 @pytest.fixture(scope="module")
 def url():
-    with serving() as (_, url):
-        yield url
+    with serving() as (_, http):
+        yield str(http.base_url).rstrip("/")
 
 
 @pytest.fixture
@@ -57,7 +45,7 @@ def test_health_needs_no_key_and_completions_do(http):
 
 
 def test_a_completion_with_exact_usage_and_a_reused_prefix(client):
-    prompt = random_tokens(300)
+    prompt = random_tokens(300, seed=77)
     with tunefork.load(LLAMA) as engine:
         expected = engine.complete(prompt, seed=5, temperature=1.0, max_tokens=16, ignore_eos=True).text
     client.completions.create(prompt=prompt[:200], model="any", max_tokens=1)
@@ -66,6 +54,7 @@ def test_a_completion_with_exact_usage_and_a_reused_prefix(client):
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.total_tokens) == (300, 16, 316)
     assert reply.usage.prompt_tokens_details.cached_tokens == reply.timings["cache_n"] == 200
     assert reply.timings.keys() == {"cache_n", "prompt_n", "prompt_ms", "predicted_n", "predicted_ms", "queue_ms"}
+    assert reply.cache == {"left_at": 200, "reason": "new text", "reused": 200, "from_disk": 0}
 
 
 def test_a_stream_adds_up_to_the_whole_reply(client):
@@ -130,18 +119,67 @@ def test_a_client_that_leaves_frees_the_engine(http):
         next(stream.iter_lines())
     with pytest.raises(httpx.ReadTimeout):
         http.post("/v1/completions", json=ENDLESS, timeout=0.5)
-    assert http.post("/v1/completions", json={"prompt": "Hi", "max_tokens": 1}).status_code == 200
+    until(lambda: running(http) == 0)
+
+
+def running(http):
+    return http.get("/status").json()["engine"]["sessions"]["running"]
+
+
+def test_a_prompt_that_was_given_up_resumes_and_others_do_not_wait_for_it(http):
+    body = {"prompt": [7] + [8] * 10**6, "stream": True}
+    with http.stream("POST", "/v1/completions", json=body):
+        assert http.post("/v1/completions", json={"prompt": "Hi", "max_tokens": 40}).status_code == 200
+        assert running(http) == 1
+    until(lambda: running(http) == 0)
+    again = http.post("/v1/completions", json={"prompt": body["prompt"][:200], "max_tokens": 1})
+    assert again.json()["timings"]["cache_n"] > 50
+
+
+def test_metrics_and_status_count_and_hold_no_text(http, url):
+    def samples():
+        families = text_string_to_metric_families(http.get("/metrics").text)
+        return {(x.name, *x.labels.values()): x.value for family in families for x in family.samples}
+
+    before = samples()
+    for _ in range(2):
+        http.post("/v1/completions", json={"prompt": "whale " * 50, "max_tokens": 3, "ignore_eos": True})
+    http.post("/v1/completions", json={"prompt": [260]})
+    grown = {key: value - before.get(key, 0) for key, value in samples().items()}
+    assert grown["tunefork_prompt_tokens_total", "memory"] + grown["tunefork_prompt_tokens_total", "computed"] == 600
+    assert [grown["tunefork_requests_total", outcome] for outcome in ("length", "400")] == [2, 1]
+    assert grown["tunefork_generated_tokens_total",] == 6
+    shown = cli("status", "--url", url, "--api-key", "secret", "--target", "10").stdout
+    assert "299 of 300 tokens reused; left the cache at 299: new text" in shown
+    assert "116 bytes a token" in shown
+    assert "whale" not in shown + http.get("/status").text + http.get("/metrics").text
+    for path in ("/status", "/metrics"):
+        assert http.get(path, headers={"Authorization": ""}).status_code == 401
+    assert http.get("/status?target=lots").status_code == 400
+
+
+def cli(*arguments):
+    return subprocess.run([*TUNEFORK, *arguments], capture_output=True, text=True, timeout=60)
+
+
+def test_power_changes_while_the_server_runs(http, url):
+    assert cli("power", "40", "--url", url, "--api-key", "secret").returncode == 0
+    assert json.loads(cli("status", "--json", "--url", url, "--api-key", "secret").stdout)["power"] == 40
+    assert http.post("/v1/completions", json=ENDLESS | {"max_tokens": 200}).json()["usage"]["completion_tokens"] == 200
+    assert "from 1 to 100" in cli("power", "0", "--url", url, "--api-key", "secret").stderr
+    assert "401: the API key" in cli("power", "50", "--url", url).stderr
+    assert http.put("/power", json={"percent": 100}).status_code == 200
 
 
 def test_a_port_in_use(url):
-    done = subprocess.run([*SERVE, "--port", url.rsplit(":", 1)[1]], capture_output=True, text=True, timeout=60)
+    done = subprocess.run(command("--port", url.rsplit(":", 1)[1]), capture_output=True, text=True, timeout=60)
     assert done.returncode == 1
     assert done.stderr.startswith("error: cannot listen on 127.0.0.1:")
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 def test_stopping_the_server_fails_a_stream_visibly():
-    with serving() as (server, url), httpx.Client(base_url=url, headers=KEY, timeout=60, trust_env=False) as http:
+    with serving() as (server, http):
         with http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as stream:
             lines = filter(None, stream.iter_lines())
             next(lines)

@@ -43,13 +43,21 @@ def test_matmul_gives_the_same_right_rows_at_every_row_count(kind, team):
 
 
 @EACH_TYPE
-@pytest.mark.parametrize("row_class", ROW_CLASSES[-2:])  # the variants of the smaller classes are among these
+@pytest.mark.parametrize("row_class", ROW_CLASSES[-2:])  # these have all tiles but those of three rows
 def test_every_matmul_variant(kind, row_class, host_team):
     op, rows = product(kind, 125, odd_columns(kind)), [min(row_class - 1, 23)]
     kernel = MatMulKernel(kind, 125, op.x.width, row_class).with_defaults()
     default = run(op, host_team, rows)
     for knobs in variants(kernel):
         assert np.array_equal(run(op, host_team, rows, choices={kernel.key: knobs}), default), knobs
+
+
+@pytest.mark.parametrize("kind", [types.F16, types.Q4_0, types.Q6_K], ids=repr)
+def test_tiles_of_three_rows(kind, host_team):
+    op, kernel = product(kind, 45, odd_columns(kind)), MatMulKernel(kind, 45, odd_columns(kind), 6)
+    for tiles in kernel.space["tiles"]:
+        choices = {kernel.key: {"tiles": tiles, "rows": 3, "one_sweep": tiles % 2}}
+        assert np.array_equal(run(op, host_team, [5, 6], choices=choices), run(op, host_team, [11]))
 
 
 @pytest.mark.parametrize("kind", [types.F16, types.Q4_0, types.Q6_K], ids=repr)

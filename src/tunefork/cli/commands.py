@@ -6,7 +6,7 @@ import typer
 
 import tunefork
 from tunefork.errors import check_integer
-from tunefork.progress import say
+from tunefork.progress import format_bytes, say
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 
@@ -24,6 +24,14 @@ Context = Annotated[
 Kv = Annotated[str, typer.Option(help="The KV cache's type: k8v4, k8v8 or f16.")]
 Draft = Annotated[str, typer.Option(help="auto or off. This version has no drafter, so both decode plainly.")]
 Template = Annotated[str | None, typer.Option(metavar="FILE", help="A Jinja template to use in place of the model's.")]
+Memory = Annotated[
+    str | None, typer.Option(metavar="SIZE", help="For weights, cache and scratch. By default from what is free.")
+]
+DiskCache = Annotated[str, typer.Option(metavar="SIZE|off", help="The most that cached prefixes take on disk.")]
+Power = Annotated[float, typer.Option(metavar="PERCENT", help="Work for only this share of the time.")]
+Url = Annotated[str, typer.Option(help="The server's address.")]
+Key = Annotated[str | None, typer.Option(envvar="TUNEFORK_API_KEY", help="The server's bearer token.")]
+LOCAL_URL = "http://127.0.0.1:7440"
 
 
 def _print_version(asked: bool) -> None:
@@ -61,6 +69,9 @@ def run(
     kv: Kv = "k8v4",
     draft: Draft = "auto",
     chat_template: Template = None,
+    memory: Memory = None,
+    disk_cache: DiskCache = "10GiB",
+    power: Power = 100,
 ) -> None:
     """Answer one prompt, or chat. The reply goes to stdout, and everything else to stderr."""
     from tunefork.cli.conversation import converse
@@ -71,9 +82,9 @@ def run(
     Sampling(**sampling)  # type: ignore[arg-type]  # a mistake should show before a download, not after
     if max_tokens is not None:
         check_integer("max_tokens", max_tokens, 1, 2**63)
-    with tunefork.load(
-        model, device=device, threads=threads, context=context, kv=kv, draft=draft, chat_template=chat_template
-    ) as engine:
+    options = {"device": device, "threads": threads, "context": context, "kv": kv, "draft": draft}
+    options |= {"chat_template": chat_template, "memory": memory, "disk_cache": disk_cache}
+    with tunefork.load(model, **options, power=power) as engine:
         say(str(engine))
         converse(engine, prompt, sampling | {"max_tokens": max_tokens, "stop": stop})
 
@@ -84,24 +95,61 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 7440,
     api_key: Annotated[str | None, typer.Option(envvar="TUNEFORK_API_KEY", help="Require this bearer token.")] = None,
+    idle: Annotated[float, typer.Option(metavar="SECONDS", help="After this, a session moves to disk.")] = 600,
     device: Device = "auto",
     threads: Threads = None,
     context: Context = None,
     kv: Kv = "k8v4",
     draft: Draft = "auto",
     chat_template: Template = None,
+    memory: Memory = None,
+    disk_cache: DiskCache = "10GiB",
+    power: Power = 100,
 ) -> None:
-    """Serve /v1/completions and /health."""
+    """Serve many sessions at once, over HTTP."""
     from tunefork.server import listening
 
-    with (
-        listening.bind(host, port) as listener,
-        tunefork.load(
-            model, device=device, threads=threads, context=context, kv=kv, draft=draft, chat_template=chat_template
-        ) as engine,
-    ):
-        say(str(engine))
-        listening.serve(engine, listener, api_key)
+    options = {"device": device, "threads": threads, "context": context, "kv": kv, "draft": draft}
+    options |= {"chat_template": chat_template, "memory": memory, "disk_cache": disk_cache}
+    with listening.bind(host, port) as listener:
+        listening.serve(model, {**options, "power": power, "idle": idle}, listener, api_key)
+
+
+@app.command()
+def status(
+    as_json: Annotated[bool, typer.Option("--json", help="Print the status as JSON.")] = False,
+    target: Annotated[float, typer.Option(metavar="PERCENT", help="The hit rate to find the least cache for.")] = 90,
+    url: Url = LOCAL_URL,
+    api_key: Key = None,
+) -> None:
+    """Show a server's sessions, memory and cache."""
+    from tunefork.cli.client import call
+    from tunefork.cli.status import print_status
+
+    print_status(call(url, api_key, "GET", f"/status?target={target:f}"), as_json)
+
+
+@app.command("power")
+def set_power(percent: Annotated[float, typer.Argument()], url: Url = LOCAL_URL, api_key: Key = None) -> None:
+    """Make a running server work for only this share of the time, from 1 to 100."""
+    from tunefork.cli.client import call
+
+    call(url, api_key, "PUT", "/power", {"percent": percent})
+    say(f"Power is {percent:g}%.")
+
+
+cache = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
+app.add_typer(cache, name="cache", help="The cached prefixes on disk.")
+
+
+@cache.command()
+def clear() -> None:
+    """Delete them all. That is safe while a server runs."""
+    from tunefork import home
+    from tunefork.storage.disk import clear
+
+    folder = home.folder("cache")
+    say(f"Removed {format_bytes(clear(folder))} from {folder}.")
 
 
 @app.command()

@@ -7,7 +7,8 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from tunefork.engine.api import Engine, Reply
+from tunefork.engine.api import Engine
+from tunefork.engine.reply import Reply
 from tunefork.errors import RequestError
 from tunefork.progress import say
 

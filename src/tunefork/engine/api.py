@@ -1,6 +1,7 @@
 """The Python API."""
 
 import os
+import queue
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
@@ -8,8 +9,10 @@ from typing import Any, Self, TypeVar
 
 from tunefork.engine.loading import LoadedModel, load_model
 from tunefork.engine.options import Options
-from tunefork.engine.requests import Event, Finished, Request, Timings
+from tunefork.engine.reply import Reply
+from tunefork.engine.requests import Event, Request
 from tunefork.engine.runner import Runner
+from tunefork.engine.tasks import Generation, Scoring, Task
 from tunefork.errors import ContextOverflowError, RequestError
 from tunefork.quant.kv import Floats
 from tunefork.sampling.settings import Sampling
@@ -17,54 +20,26 @@ from tunefork.sampling.settings import Sampling
 T = TypeVar("T", Options, Sampling)
 
 _MOST_CHARACTERS_A_TOKEN = 64  # far above any real text; what is longer is refused without being tokenized
-
-
-class Reply:
-    """A reply, finished or on its way. Iterating yields its text in pieces, as they are generated."""
-
-    def __init__(self, events: Iterator[Event]) -> None:
-        self._events, self._pieces = events, list[str]()
-        self.tokens: list[int] = []
-        self.finish_reason: str | None = None  # "stop" or "length", once it is finished
-        self.timings: Timings | None = None
-
-    @property
-    def text(self) -> str:
-        """The text so far."""
-        return "".join(self._pieces)
-
-    def __iter__(self) -> Iterator[str]:
-        return filter(None, self.steps())
-
-    def __str__(self) -> str:
-        return self.text
-
-    def steps(self) -> Iterator[str]:
-        """Like iterating, but steps that add no text yield an empty piece, so that a long prompt can be given up."""
-        for event in self._events:
-            if isinstance(event, Finished):
-                self.finish_reason, self.timings = event.reason, event.timings
-            elif event.token is not None:
-                self.tokens.append(event.token)
-            self._pieces.append(event.text)
-            yield event.text
+_MOST_UNREAD = 32  # steps that a stream gets ahead of its reader
 
 
 class Engine:
     """A loaded model. Make one with `load`."""
 
-    def __init__(self, model: LoadedModel) -> None:
-        self.name, self.context, self.tokenizer = model.name, model.context, model.tokenizer
-        self._summary = model.summary
-        self._runner: Runner | None = Runner(model)
-        self._close_team = weakref.finalize(self._runner, model.team.close)  # also if nobody calls `close`
+    def __init__(self, runner: Runner) -> None:
+        self.name, self.context, self.tokenizer = runner.model.name, runner.model.context, runner.model.tokenizer
+        self._summary = runner.model.summary
+        self._runner: Runner | None = runner
+        self._close = weakref.finalize(self, runner.close)  # also if nobody calls `close`
 
     def __str__(self) -> str:
         return self._summary
 
     def logits(self, token_ids: Sequence[int]) -> Floats:
         """The logits after each token, as [tokens, vocabulary]."""
-        return self._open().logits(token_ids)
+        task = Scoring(self._open().model, token_ids)
+        list(self._events(task))
+        return task.logits
 
     def complete(
         self,
@@ -76,14 +51,9 @@ class Engine:
         stream: bool = False,
         **sampling: Any,
     ) -> Reply:
-        """Continue a text or a list of token ids. With `stream`, the work is done as the reply is iterated."""
-        if isinstance(prompt, str):
-            self._check_length(len(prompt))
-            prompt = self.tokenizer.encode_prompt(prompt)
-        stops = [stop] if isinstance(stop, str) else stop or ()
-        if not isinstance(stops, Sequence) or not all(isinstance(text, str) for text in stops):
-            raise RequestError("stop must be a string or a list of strings")
-        reply = Reply(self._open().start(Request(prompt, max_tokens, _record(Sampling, sampling), stops, ignore_eos)))
+        """Continue a text or a list of token ids. With `stream`, the work starts when the reply is iterated."""
+        task = generation(self._open().model, prompt, max_tokens, stop, ignore_eos, stream, **sampling)
+        reply = Reply(self._events(task))
         if not stream:
             list(reply)
         return reply
@@ -97,13 +67,13 @@ class Engine:
     ) -> Reply:
         """Answer a conversation, rendered by the model's own template. The settings are those of `complete`."""
         if isinstance(messages, Sequence):
-            self._check_length(sum(len(str(m.get("content"))) for m in messages if isinstance(m, Mapping)))
+            _check_length(self.context, sum(len(str(m.get("content"))) for m in messages if isinstance(m, Mapping)))
         return self.complete(self._open().model.template.encode(messages, tools), **settings)
 
     def close(self) -> None:
-        """Stop the threads and give back the memory."""
+        """Save the sessions to disk, stop the threads and give back the memory."""
         self._runner = None
-        self._close_team()
+        self._close()
 
     def __enter__(self) -> Self:
         return self
@@ -116,14 +86,60 @@ class Engine:
             raise RequestError("this engine is closed")
         return self._runner
 
-    def _check_length(self, characters: int) -> None:
-        if characters > max(2**20, _MOST_CHARACTERS_A_TOKEN * self.context):
-            raise ContextOverflowError(characters, self.context, "characters")
+    def _events(self, task: Task) -> Iterator[Event]:
+        """A task that is not read is withdrawn, and resumes from the cache when its reader catches up."""
+        runner, inbox = self._open(), queue.SimpleQueue[tuple[Sequence[Event] | Exception, bool, bool]]()
+
+        def listen(events: Sequence[Event] | Exception) -> None:
+            if paused := inbox.qsize() >= _MOST_UNREAD:
+                runner.withdraw(task)
+            inbox.put((events, paused, task.over))
+
+        task.listener, paused, over = listen, True, False
+        try:
+            while not over:
+                if paused:
+                    runner.submit(task)
+                events, paused, over = inbox.get()
+                if isinstance(events, Exception):
+                    raise events
+                yield from events
+        finally:
+            task.listener = lambda _: None  # a cycle would keep a closed model's memory
+            runner.withdraw(task)
 
 
 def load(model: str | os.PathLike[str], **options: Any) -> Engine:
     """Load a catalog id, a hub name, a GGUF file or a safetensors folder. The options are the command line's."""
-    return Engine(load_model(model, _record(Options, options)))
+    return Engine(start(model, options))
+
+
+def start(model: str | os.PathLike[str], options: dict[str, Any]) -> Runner:
+    checked = _record(Options, options)
+    return Runner(load_model(model, checked), checked)
+
+
+def generation(
+    model: LoadedModel,
+    prompt: str | Sequence[int],
+    max_tokens: int | None,
+    stop: str | Sequence[str] | None,
+    ignore_eos: bool,
+    stream: bool,
+    **sampling: Any,
+) -> Generation:
+    if isinstance(prompt, str):
+        _check_length(model.context, len(prompt))
+        prompt = model.tokenizer.encode_prompt(prompt)
+    stops = [stop] if isinstance(stop, str) else stop or ()
+    if not isinstance(stops, Sequence) or not all(isinstance(text, str) for text in stops):
+        raise RequestError("stop must be a string or a list of strings")
+    return Generation(model, Request(prompt, max_tokens, _record(Sampling, sampling), stops, ignore_eos, stream))
+
+
+def _check_length(context: int, characters: int) -> None:
+    if characters > max(2**20, _MOST_CHARACTERS_A_TOKEN * context):
+        raise ContextOverflowError(characters, context, "characters")
 
 
 def _record(kind: type[T], values: dict[str, Any]) -> T:

@@ -1,22 +1,29 @@
 """From a model's name to an executor: find, check, pack, tune, compile."""
 
+import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from tunefork import devices, models, ops
+from tunefork.cache.pool import Pool
 from tunefork.chat.template import ChatTemplate
 from tunefork.chat.tokenizer import Tokenizer
+from tunefork.devices.cpu.code import generator_digest, source_digest
 from tunefork.devices.cpu.executor import GENERATING_SHAPES, Executor
-from tunefork.devices.cpu.packing import load_packed
+from tunefork.devices.cpu.packing import load_packed, resident_bytes
 from tunefork.devices.cpu.team import Team
+from tunefork.engine.budget import Budget
 from tunefork.engine.options import Options
+from tunefork.engine.scheduler import MOST_RUNNING
 from tunefork.hardware import cpu
 from tunefork.library.resolve import resolve_model
 from tunefork.models import build_model
 from tunefork.ops import passes
+from tunefork.ops.costs import Costs
 from tunefork.ops.nodes import Sample
 from tunefork.ops.plan import Plan
-from tunefork.progress import say
+from tunefork.progress import format_bytes, say
 from tunefork.quant.kv import CODECS
 from tunefork.tuning.profile import Profile
 from tunefork.tuning.tuner import tuned_profile
@@ -34,6 +41,20 @@ class LoadedModel:
     profile: Profile
     executor: Executor
     team: Team  # to be closed by whoever loaded the model
+    costs: Costs
+    budget: Budget
+    pool: Pool
+    state_key: str  # of all that affects cached bytes
+
+    @property
+    def most_tokens(self) -> int:
+        return self.pool.most_tokens
+
+    def shortage(self, tokens: int) -> str:
+        return (
+            f"Its cache would take {format_bytes(self.pool.bytes_for(tokens + 1))}, and the memory budget of "
+            f"{format_bytes(self.budget.total)} leaves {format_bytes(self.budget.cache)} for that; --memory raises it."
+        )
 
 
 def load_model(name: str | os.PathLike[str], options: Options, *, tune_again: bool = False) -> LoadedModel:
@@ -48,6 +69,7 @@ def load_model(name: str | os.PathLike[str], options: Options, *, tune_again: bo
     if context > model.context:
         say(f"{resolved.name} was trained on {model.context} tokens; beyond them its replies may be poor.")
     plan = passes.prepare(Plan({"logits": model.logits, "token": Sample(model.logits)}))
+    Budget.of(options.memory_bytes, resident_bytes(plan), 0)  # refuse before packing and tuning
     team = Team(options.threads or cpu.default_threads())
     try:
         weights = load_packed(checkpoint, plan, team)
@@ -55,6 +77,8 @@ def load_model(name: str | os.PathLike[str], options: Options, *, tune_again: bo
         executor = Executor(plan, weights, codec, team, {key: choice.knobs for key, choice in profile.choices.items()})
         for shape in GENERATING_SHAPES:
             executor.program(shape)
+        budget = Budget.of(options.memory_bytes, resident_bytes(plan), executor.scratch_bytes(MOST_RUNNING))
+        pool = Pool(executor.pages, executor.states, budget.cache)
     except BaseException:
         team.close()
         raise
@@ -62,6 +86,9 @@ def load_model(name: str | os.PathLike[str], options: Options, *, tune_again: bo
         f"{resolved.name} on cpu ({cpu.name()}, {team.target.instructions}, {team.threads} "
         f"thread{'s' * (team.threads > 1)}), KV {codec}, context {context}"
     )
-    return LoadedModel(
-        resolved.name, summary, context, model.logits.width, tokenizer, template, profile, executor, team
-    )
+    if pool.most_tokens < context:
+        say(f"A memory budget of {format_bytes(budget.total)} holds sessions of at most {pool.most_tokens} tokens.")
+    causes = checkpoint.identity, codec, team.target, generator_digest(), source_digest(devices, models, ops)
+    state_key = hashlib.sha256(repr(causes).encode()).hexdigest()[:24]
+    parts = tokenizer, template, profile, executor, team, Costs.of(plan), budget, pool, state_key
+    return LoadedModel(resolved.name, summary, context, model.logits.width, *parts)

@@ -1,13 +1,16 @@
 """The options of `load`, `run` and `serve`, checked before anything is downloaded."""
 
 import os
+import re
 from dataclasses import dataclass
 
-from tunefork.errors import RequestError, check_integer
+from tunefork.errors import RequestError, check_integer, check_number
 from tunefork.models.family import LARGEST_CONTEXT
 from tunefork.quant.kv import CODECS
 
 MOST_THREADS = 512
+
+_SIZE = re.compile(r"\s*(\d{1,18}(?:\.\d{1,9})?)\s*(?:([kmgt])(b|ib?)?|b)?\s*", re.IGNORECASE | re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,10 @@ class Options:
     kv: str = "k8v4"
     draft: str = "auto"
     chat_template: str | os.PathLike[str] | None = None
+    memory: str | int | None = None  # by default, from what is free
+    disk_cache: str | int = "10GiB"
+    power: float = 100
+    idle: float = 600
 
     def __post_init__(self) -> None:
         for name, known in (("device", ("auto", "cpu")), ("kv", tuple(CODECS)), ("draft", ("auto", "off"))):
@@ -29,3 +36,22 @@ class Options:
             check_integer("threads", self.threads, 1, MOST_THREADS)
         if self.context is not None:
             check_integer("context", self.context, 2, LARGEST_CONTEXT)
+        check_number("power", self.power, 1, 100)
+        check_number("idle", self.idle, 0, 10**9)
+        _ = self.memory_bytes, self.disk_bytes
+
+    @property
+    def memory_bytes(self) -> int | None:
+        return None if self.memory is None else _bytes("memory", self.memory)
+
+    @property
+    def disk_bytes(self) -> int:
+        return 0 if str(self.disk_cache).lower() == "off" else _bytes("disk_cache", self.disk_cache)
+
+
+def _bytes(name: str, size: object) -> int:
+    """KB, MB, GB and TB count in thousands. K, Ki and KiB, and so on, count in 1,024s."""
+    if not (found := _SIZE.fullmatch(str(size))):
+        raise RequestError(f"{name} must be a size such as 8GiB or 512MB, not {size!r:.40}")
+    base = 1000 if (found[3] or "").lower() == "b" else 1024
+    return int(float(found[1]) * base ** " kmgt".index((found[2] or " ").lower()))

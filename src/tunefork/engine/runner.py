@@ -1,133 +1,174 @@
-"""Drives a model step by step, for one request at a time, reusing the previous one's prefix."""
+"""The engine's thread. It alone touches the scheduler, the cache and the executor; other threads post work to it."""
 
+import math
+import queue
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import TypeVar, cast
 
-import numpy as np
-
-from tunefork.cache.prefix import PrefixCache
-from tunefork.cache.snapshots import Snapshots
-from tunefork.chat.stream import TextStream
+from tunefork.engine.keeper import Keeper
 from tunefork.engine.loading import LoadedModel
-from tunefork.engine.requests import Event, Finished, Request, Stepped, Timings
-from tunefork.errors import ContextOverflowError, ModelError, RequestError, check_integer
-from tunefork.ops.batch import Draw, Segment
-from tunefork.platform import memory
-from tunefork.quant.kv import Floats
-from tunefork.sampling.sampler import Sampler
+from tunefork.engine.options import Options
+from tunefork.engine.scheduler import Job, Scheduler
+from tunefork.engine.tasks import Task
+from tunefork.errors import ModelError, RequestError, ResourceError, TuneforkError
+from tunefork.ops.batch import Segment
+from tunefork.progress import format_bytes
+
+T = TypeVar("T")
+
+MOST_WAITING = 256
+_MULTIPLIES_A_SECOND = 25e9  # of one thread; a low guess, until a step has been timed
+_SHORTEST_REST = 0.03  # seconds; rests are saved up, since each one leaves the cores cold
 
 
 class Runner:
-    """Requests may be interleaved or abandoned between steps. Each then recomputes what another displaced."""
+    def __init__(self, model: LoadedModel, options: Options) -> None:
+        self.model, self.power = model, float(options.power)
+        self._inbox = queue.SimpleQueue[Callable[[], object]]()
+        self.keeper = Keeper(model, options, self._inbox.put)
+        row_seconds = model.costs.multiplies / (_MULTIPLIES_A_SECOND * model.team.threads)
+        self.scheduler = Scheduler(self.keeper.cache, model.executor.most_rows, row_seconds, model.costs.doubling_depth)
+        self._rest_until, self._resting, self._posting = 0.0, False, threading.Lock()
+        self._ending: Exception | None = None  # what requests get from now on
+        self._thread = threading.Thread(target=self._run, name="tunefork-engine", daemon=True)
+        self._thread.start()
 
-    def __init__(self, model: LoadedModel) -> None:
-        self.model = model
-        self._snapshots = Snapshots() if model.executor.states.page_bytes else None
-        self._cache, self._stepping = PrefixCache(self._snapshots), threading.Lock()
-        self._owner: list[int] | None = None  # the sequence that the cache is a prefix of
+    def submit(self, task: Task) -> None:
+        """Start a task, or resume one that was withdrawn."""
+        self._post(lambda: self._add(task))
 
-    def start(self, request: Request) -> Iterator[Event]:
-        """Check the request now; the work is done as its events are read."""
-        prompt = self._checked(request.prompt, self.model.context - 1)
-        room = self.model.context - len(prompt)
-        limit = (
-            room if request.max_tokens is None else min(room, check_integer("max_tokens", request.max_tokens, 1, 2**63))
+    def withdraw(self, task: Task) -> None:
+        """Its work stops within a step, and what it computed stays cached."""
+        self._inbox.put(lambda: self.scheduler.remove(task, time.monotonic()))
+
+    def ask(self, question: Callable[[], T]) -> T:
+        """Call a function between steps."""
+        answer = Future[T]()
+
+        def reply() -> None:
+            try:
+                answer.set_result(question())
+            except Exception as error:
+                answer.set_exception(error)
+
+        self._post(reply)
+        return answer.result()
+
+    def close(self, reason: Exception | None = None) -> None:
+        """Fail what is unfinished, save the sessions, and stop the threads."""
+        self._ending = self._ending or reason or RequestError("this engine is closed")
+        self._inbox.put(lambda: None)
+        if threading.current_thread().name not in ("tunefork-engine", "tunefork-disk"):  # a finalizer runs anywhere
+            self.wait()
+
+    def wait(self) -> None:
+        self._thread.join()
+
+    def _post(self, work: Callable[[], None]) -> None:
+        with self._posting:
+            if self._ending:
+                raise self._ending
+            self._inbox.put(work)
+
+    def _add(self, task: Task) -> None:
+        if task.over or task.chain or task in self.scheduler.waiting:
+            return
+        if self._ending or (len(self.scheduler.waiting) >= MOST_WAITING and not task.admitted):
+            self._fail(task, self._ending or ResourceError(f"{MOST_WAITING} requests are waiting already"))
+        else:
+            self.scheduler.add(task, time.monotonic())
+            self.keeper.look_at_memory()
+
+    def _run(self) -> None:
+        try:
+            while not self._ending:
+                self._receive(self._turn())
+            for task in self._tasks():
+                self._fail(task, self._ending)
+            self.keeper.save_all(self._receive)
+        except Exception as error:  # the bookkeeping can no longer be trusted
+            self._ending = TuneforkError(f"the engine has stopped after an internal error: {error!r}")
+            for task in self._tasks():
+                task.listener(self._ending)
+            raise
+        finally:
+            self.keeper.close()
+            self.model.team.close()
+            with self._posting:
+                self._receive(0.0)
+
+    def _receive(self, seconds: float) -> None:
+        """Do what was posted, waiting so long for the first of it."""
+        with suppress(queue.Empty):
+            if seconds > 0:
+                self._inbox.get(timeout=seconds)()
+        for _ in range(self._inbox.qsize()):
+            self._inbox.get()()
+
+    def _turn(self) -> float:
+        """Take a step if there is one to take. Returns how long to wait before the next try."""
+        now = time.monotonic()
+        self.keeper.tidy(now, busy=bool(self.scheduler.running))
+        self._resting = self.power < 100 and self._rest_until - now > (0 if self._resting else _SHORTEST_REST)
+        if self._resting:
+            self.model.team.rest()
+            return min(self._rest_until, self.keeper.next_look) - now
+        turn = self.scheduler.plan(now)
+        for job in turn.admitted:
+            cast(Task, job).admit()
+        for job in turn.refused:
+            self._fail(cast(Task, job), self._no_room(job))
+        if not turn.batch:
+            return self.keeper.next_look - now
+        self.keeper.stay_within_budget()
+        self._step(cast(list[tuple[Task, int]], turn.batch))
+        seconds = (time.monotonic() - now) * 100 / self.power
+        self._rest_until = max(self._rest_until, now - _SHORTEST_REST) + seconds if self.power < 100 else -math.inf
+        return 0.0
+
+    def _step(self, batch: list[tuple[Task, int]]) -> None:
+        executor, start = self.model.executor, time.monotonic()
+        segments = [_segment(task, count) for task, count in batch]
+        try:
+            executor.run(segments)
+        except Exception as error:  # it belongs to these requests, and must not end the thread
+            for task, _ in batch:
+                self._fail(task, error, sound=False)
+            return
+        now, drawn, first = time.monotonic(), executor.output("token")[:, 0].tolist(), 0
+        self.scheduler.advance(cast(list[tuple[Job, int]], batch), (now - start) * 100 / self.power)
+        for (task, _), segment in zip(batch, segments):
+            if -1 in (tokens := drawn[first : first + segment.wanted]):
+                fault = f"{self.model.name} computed logits that are not finite; its weights may be damaged"
+                self._fail(task, ModelError(fault), sound=False)
+            else:
+                task.accept(first, tokens)
+            if task.over:
+                self.scheduler.remove(task, now)
+            first += segment.wanted
+
+    def _fail(self, task: Task, error: Exception, *, sound: bool = True) -> None:
+        task.over = True
+        self.scheduler.remove(task, time.monotonic(), sound=sound)
+        task.listener(error)
+
+    def _tasks(self) -> list[Task]:
+        return cast(list[Task], self.scheduler.running + self.scheduler.waiting)
+
+    def _no_room(self, job: Job) -> ResourceError:
+        pool = self.model.pool
+        others = f"{len(self.scheduler.running)} running requests" if self.scheduler.running else "other programs"
+        return ResourceError(
+            f"not enough memory for the KV cache: {len(job.text)} tokens need "
+            f"{format_bytes(pool.bytes_for(len(job.text)))}, and {others} leave too little. Try again shortly."
         )
-        sampler = Sampler(request.sampling, prompt, self.model.vocabulary, self.model.tokenizer.suppressed_ids)
-        return self._generate(
-            prompt, limit, sampler, TextStream(self.model.tokenizer, request.stop), request.ignore_eos
-        )
 
-    def logits(self, token_ids: Sequence[int]) -> Floats:
-        tokens, executor = self._checked(token_ids, self.model.context), self.model.executor
-        memory.require(4 * len(tokens) * self.model.vocabulary, f"the logits of {len(tokens)} tokens")
-        result = np.empty((len(tokens), self.model.vocabulary), np.float32)
-        with self._stepping:
-            self._owner = None
-            self._cache.keep_common([])
-            for first in range(0, len(tokens), executor.most_rows):
-                chunk = tokens[first : first + executor.most_rows]
-                self._step(chunk, len(chunk), Draw())
-                result[first : first + len(chunk)] = executor.output("logits")
-        return result
 
-    def _generate(
-        self, tokens: list[int], limit: int, sampler: Sampler, text: TextStream, ignore_eos: bool
-    ) -> Iterator[Event]:
-        prompt_length, started = len(tokens), time.perf_counter()
-        with self._stepping:
-            reached = reused = self._claim(tokens)
-        first_token_at, count, ended = started, 0, False
-        while count < limit and not ended:
-            reached, token = self._advance(tokens, reached, sampler.draw(), prompt_length - 1)
-            if token is None:
-                yield Stepped()
-                continue
-            count += 1
-            first_token_at = time.perf_counter() if count == 1 else first_token_at
-            tokens.append(token)
-            sampler.accept(token)
-            ended = not ignore_eos and token in self.model.tokenizer.stop_ids
-            yield Stepped(token, "" if ended else text.push(token))
-            ended |= text.stopped
-        rest, prompt_ms = text.flush(), 1e3 * (first_token_at - started)
-        timings = Timings(
-            reused, prompt_length - reused, prompt_ms, count, 1e3 * (time.perf_counter() - first_token_at)
-        )
-        yield Finished("stop" if ended or text.stopped else "length", rest, timings)
-
-    def _claim(self, tokens: list[int]) -> int:
-        if self._owner is not tokens:
-            self._cache.keep_common(tokens)
-            self._owner = tokens
-        return len(self._cache)
-
-    def _advance(self, tokens: list[int], reached: int, draw: Draw, fork: int) -> tuple[int, int | None]:
-        """Get a step further than `reached`. Returns how far that is and, at the sequence's end, the next token.
-
-        What was displaced is recomputed without a pause, or two long prompts could undo each other for ever.
-        Recurrent state is kept at `fork`, before the prompt's last token, so that the same prompt costs one token.
-        """
-        with self._stepping:
-            start = self._claim(tokens)
-            reached = max(reached, start)  # another request may have left more of this one's prefix
-            token = None
-            while start <= reached:
-                end = start + self.model.executor.most_rows
-                if self._snapshots and start == fork:
-                    self._snapshots.keep_latest()
-                chunk = tokens[start : min(end, fork) if self._snapshots and start < fork else end]
-                start += len(chunk)
-                token = self._step(chunk, int(start == len(tokens)), draw)
-            return start, token
-
-    def _step(self, tokens: list[int], wanted: int, draw: Draw) -> int | None:
-        """Returns the token drawn for the last row, if that is wanted."""
-        executor, pages = self.model.executor, self._cache.pages_for(len(tokens))
-        owner, self._owner = self._owner, None  # if the step fails, the next one must look again at what is valid
-        slots = self._snapshots.begin_step() if self._snapshots else (0, 1)
-        executor.pages.reserve(len(pages))
-        executor.states.reserve(1 + max(slots))
-        executor.run([Segment(tokens, len(self._cache), pages, wanted, draw, slots)])
-        drawn: list[int] = executor.output("token")[:, 0].tolist() if wanted else []
-        if -1 in drawn:
-            raise ModelError(f"{self.model.name} computed logits that are not finite; its weights may be damaged")
-        self._cache.extend(tokens)
-        if self._snapshots:
-            self._snapshots.end_step(len(self._cache), slots[1])
-        self._owner = owner
-        return drawn[-1] if drawn else None
-
-    def _checked(self, token_ids: Sequence[int], most: int) -> list[int]:
-        if isinstance(token_ids, str | bytes) or not isinstance(token_ids, Sequence | np.ndarray):
-            raise RequestError(f"token ids must be a list of whole numbers, not {type(token_ids).__name__}")
-        if len(token_ids) > most:
-            raise ContextOverflowError(len(token_ids), self.model.context)
-        if not len(token_ids):
-            raise RequestError("the prompt is empty")
-        top = self.model.vocabulary - 1
-        return [
-            token if type(token) is int and 0 <= token <= top else check_integer("a token id", token, 0, top)
-            for token in token_ids
-        ]
+def _segment(task: Task, count: int) -> Segment:
+    assert task.chain
+    tokens, pages = task.text.ids[task.done : task.done + count], [page.place for page in task.chain.pages]
+    return Segment(tokens, task.done, pages, *task.wanted(count), task.chain.slots)

@@ -14,11 +14,16 @@ def cpu_quota(root: Path = Path("/")) -> float | None:
     return min(quotas, default=None)
 
 
+def memory_limit(root: Path = Path("/")) -> int | None:
+    limits = [word for group in _groups(root, "memory") for word in _memory_limit(group) if word.isdecimal()]
+    return min(map(int, limits), default=None)
+
+
 def memory_headroom(root: Path = Path("/")) -> int | None:
     """Bytes left under the tightest limit. Cached files count as free, since the kernel drops them first."""
     headrooms = []
     for group in _groups(root, "memory"):
-        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
+        limit = _memory_limit(group)
         used = _words(group / "memory.current") or _words(group / "memory.usage_in_bytes")
         if limit and used and limit[0].isdecimal() and used[0].isdecimal():
             words = _words(group / "memory.stat")
@@ -26,6 +31,10 @@ def memory_headroom(root: Path = Path("/")) -> int | None:
             cached = sum(int(stat.get(f"total_{name}", stat.get(name, 0))) for name in ("active_file", "inactive_file"))
             headrooms.append(max(0, int(limit[0]) - int(used[0]) + cached))
     return min(headrooms, default=None)
+
+
+def _memory_limit(group: Path) -> list[str]:
+    return _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
 
 
 def _groups(root: Path, controller: str) -> Iterator[Path]:

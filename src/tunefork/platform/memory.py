@@ -29,6 +29,10 @@ def available() -> int:
     return free if headroom is None else min(free, headroom)
 
 
+def total() -> int:
+    return min(psutil.virtual_memory().total, cgroups.memory_limit() or sys.maxsize)
+
+
 def require(size: int, purpose: str) -> None:
     if size > (free := available()):
         raise ResourceError(
@@ -49,6 +53,18 @@ def allocate(size: int, *, huge: bool = False) -> Bytes:
     _advise(region, "MADV_HUGEPAGE" if huge else "MADV_NOHUGEPAGE")
     memory = np.frombuffer(region, np.uint8)
     return memory[-address(memory) % slack :][:size]
+
+
+def release(data: Bytes) -> None:
+    """Give the whole pages in a part of an allocation back, where the OS can. Their content is lost."""
+    if sys.platform != "win32":
+        base: Any = data
+        while isinstance(base.base, np.ndarray):
+            base = base.base
+        first = address(data) - address(base)
+        start, end = first + -first % mmap.PAGESIZE, (first + len(data)) // mmap.PAGESIZE * mmap.PAGESIZE
+        if len(data) and start < end:
+            base.base.obj.madvise(mmap.MADV_DONTNEED if sys.platform == "linux" else mmap.MADV_FREE, start, end - start)
 
 
 def map_file(path: Path, resident: int) -> Bytes:

@@ -2,49 +2,81 @@
 
 import asyncio
 import json
+import re
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
+from contextlib import aclosing, suppress
 
 from fastapi import FastAPI, Request, Response
-from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
 
-from tunefork.engine.api import Engine
-from tunefork.errors import TuneforkError
-from tunefork.server.completions import Completion, Json, describe, error_body, parse_request
-from tunefork.server.queue import Queue, Turn
+from tunefork.engine.reply import Reply
+from tunefork.errors import TuneforkError, check_number
+from tunefork.server import turn
+from tunefork.server.completions import Completion, Json, describe, error_body, parse_object, parse_request
+from tunefork.server.metrics import CONTENT_TYPE, Metrics
+from tunefork.server.supervisor import Supervisor
 
 MOST_BODY_BYTES = 32 << 20
-_HEARTBEAT_SECONDS = 5.0
+_NUMBER = re.compile(r"[0-9]+(\.[0-9]*)?")
 
 
-def create_app(engine: Engine, queue: Queue, api_key: str | None = None) -> FastAPI:
+def create_app(supervisor: Supervisor, api_key: str | None = None) -> FastAPI:
     app = FastAPI(openapi_url=None)  # its documentation pages would load scripts from other hosts
+    metrics = Metrics()
+
+    async def current_status(target: float = 0.9) -> Json:
+        """Asking does not load a model, or keep one loaded."""
+        engine = None
+        if supervisor.state == "ok":
+            async with supervisor.ask("status", target) as inbox:
+                engine = await inbox.get()
+        return {
+            "status": supervisor.state,
+            "model": supervisor.name,
+            "power": supervisor.options["power"],
+            "restarts": supervisor.restarts,
+            "recent": list(metrics.recent),
+        } | ({"engine": engine} if isinstance(engine, dict) else {})
 
     @app.get("/health")
     async def health() -> Response:
-        return _json(200, {"status": "ok", "model": engine.name})
+        ready = supervisor.state in ("ok", "unloaded")
+        return _json(200 if ready else 503, {"status": supervisor.state, "model": supervisor.name})
+
+    @app.get("/status")
+    async def status(request: Request) -> Response:
+        _check_key(request, api_key)
+        target = request.query_params.get("target", "90")
+        percent = check_number("target", float(target) if _NUMBER.fullmatch(target) else target, 0, 100)
+        return _json(200, await current_status(percent / 100))
+
+    @app.get("/metrics")
+    async def prometheus(request: Request) -> Response:
+        _check_key(request, api_key)
+        return Response(metrics.render(await current_status()), media_type=CONTENT_TYPE)
+
+    @app.put("/power")  # a web page cannot send a PUT to another origin unasked
+    async def power(request: Request) -> Response:
+        _check_key(request, api_key)
+        percent = check_number("percent", parse_object(await _body(request)).get("percent"), 1, 100)
+        supervisor.set_power(percent)
+        return _json(200, {"percent": percent})
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
         _check_key(request, api_key)
-        asked = parse_request(await _body(request))
-        reply = await run_in_threadpool(lambda: engine.complete(**asked.arguments(), stream=True))
-        turn, completion = queue.submit(reply, bool(asked.stream)), Completion(engine.name)
+        asked, reply, completion = parse_request(await _body(request)), Reply(), Completion(supervisor.name)
+        pieces = turn.pieces(supervisor, metrics, asked.arguments(), reply)
+        await _while_connected(request.receive, anext(pieces))
         if asked.stream:
             usage_chunk = bool(asked.stream_options and asked.stream_options.include_usage)
-            events = _events(turn, completion, usage_chunk)
-            return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
-        watcher = asyncio.ensure_future(request.receive())  # with the body read, only a disconnect can come
-        watcher.add_done_callback(lambda _: turn.cancel())
-        try:
-            async for _ in turn.pieces():
-                pass
-        finally:
-            watcher.cancel()
-        return _json(200, completion.totals(reply, turn.queue_ms) | completion.piece(reply.text, reply.finish_reason))
+            return _EventStream(_events(pieces, reply, completion, usage_chunk), pieces)
+        await pieces.aclose()  # without streaming, the first piece is the whole reply
+        return _json(200, completion.totals(reply) | completion.piece(reply.text, reply.finish_reason))
 
     @app.exception_handler(HTTPException)
     async def refuse(_: Request, error: HTTPException) -> Response:
@@ -59,16 +91,43 @@ def create_app(engine: Engine, queue: Queue, api_key: str | None = None) -> Fast
     return app
 
 
-async def _events(turn: Turn, completion: Completion, usage_chunk: bool) -> AsyncIterator[str]:
+async def _while_connected(receive: Receive, work: Awaitable[object]) -> None:
+    working = asyncio.ensure_future(work)
+    watcher = asyncio.ensure_future(receive())  # with the body read, only a disconnect can come
     try:
-        async for piece in turn.pieces(_HEARTBEAT_SECONDS):
+        await asyncio.wait([working, watcher], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        watcher.cancel()
+        if working.cancel():
+            await asyncio.wait([working])
+    if working.cancelled():
+        raise ClientDisconnect
+    working.result()
+
+
+class _EventStream(StreamingResponse):
+    """It ends the work as soon as the client leaves, and not at the next event."""
+
+    def __init__(self, events: AsyncIterator[str], source: AsyncGenerator[str]) -> None:
+        super().__init__(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+        self._source = source
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._source):
+            with suppress(ClientDisconnect, OSError):
+                await _while_connected(receive, self.stream_response(send))
+
+
+async def _events(
+    pieces: AsyncGenerator[str], reply: Reply, completion: Completion, usage_chunk: bool
+) -> AsyncIterator[str]:
+    try:
+        async for piece in pieces:
             yield _event(completion.piece(piece)) if piece else ": working\n\n"
     except Exception as error:  # the status is sent already, so the failure becomes an event
         yield _event(describe(error)[1])
         return
-    finally:
-        turn.cancel()
-    totals, last = completion.totals(turn.reply, turn.queue_ms), completion.piece("", turn.reply.finish_reason)
+    totals, last = completion.totals(reply), completion.piece("", reply.finish_reason)
     yield _event(last) + _event(totals) if usage_chunk else _event(totals | last)
     yield "data: [DONE]\n\n"
 

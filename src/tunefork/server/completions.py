@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
-from tunefork.engine.api import Reply
+from tunefork.engine.reply import Reply
 from tunefork.errors import ContextOverflowError, RequestError, ResourceError
 
 Json = dict[str, Any]
@@ -55,8 +55,8 @@ class CompletionRequest(BaseModel):
     seed: int | None = None
 
     def arguments(self) -> Json:
-        """For `Engine.complete`."""
-        arguments = {name: getattr(self, name) for name in type(self).model_fields if not name.startswith("stream")}
+        """For `engine.api.generation`."""
+        arguments = {name: getattr(self, name) for name in type(self).model_fields if name != "stream_options"}
         if isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list):
             if len(self.prompt) > 1:
                 raise RequestError("a batch of prompts is not supported; send one request for each")
@@ -69,13 +69,18 @@ class CompletionRequest(BaseModel):
         }
 
 
-def parse_request(body: bytes) -> CompletionRequest:
+def parse_object(body: bytes) -> Json:
     try:
         content = json.loads(body)  # unlike pydantic's parser, it takes a BOM and lone surrogates
     except (ValueError, RecursionError) as error:
         raise RequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise RequestError("the body must be a JSON object")
+    return content
+
+
+def parse_request(body: bytes) -> CompletionRequest:
+    content = parse_object(body)
     for name, harmless in _UNSUPPORTED.items():
         if content.get(name) is not None and content[name] not in harmless:
             raise RequestError(f"{name} is not supported")
@@ -96,8 +101,8 @@ class Completion:
     def piece(self, text: str, finish_reason: str | None = None) -> Json:
         return self._head | {"choices": [{"index": 0, "text": text, "logprobs": None, "finish_reason": finish_reason}]}
 
-    def totals(self, reply: Reply, queue_ms: float) -> Json:
-        assert reply.timings
+    def totals(self, reply: Reply) -> Json:
+        assert reply.timings and reply.cache
         prompt = reply.timings.cache_n + reply.timings.prompt_n
         usage = {
             "prompt_tokens": prompt,
@@ -105,7 +110,12 @@ class Completion:
             "total_tokens": prompt + len(reply.tokens),
             "prompt_tokens_details": {"cached_tokens": reply.timings.cache_n},
         }
-        return self._head | {"choices": [], "usage": usage, "timings": asdict(reply.timings) | {"queue_ms": queue_ms}}
+        return self._head | {
+            "choices": [],
+            "usage": usage,
+            "timings": asdict(reply.timings),
+            "cache": asdict(reply.cache),
+        }
 
 
 def error_body(status: int, message: str, code: str | None = None) -> Json:

@@ -1,15 +1,15 @@
 """The socket, and the server's life."""
 
+import asyncio
 import socket
-from types import FrameType
+from typing import Any
 
 import uvicorn
 
-from tunefork.engine.api import Engine
 from tunefork.errors import ResourceError
 from tunefork.progress import say
 from tunefork.server.app import create_app
-from tunefork.server.queue import Queue
+from tunefork.server.supervisor import Supervisor
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -24,21 +24,35 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(engine: Engine, listener: socket.socket, api_key: str | None) -> None:
-    queue, (host, port, *_) = Queue(), listener.getsockname()
+def serve(model: str, options: dict[str, Any], listener: socket.socket, api_key: str | None) -> None:
+    async def live() -> None:
+        supervisor = Supervisor(model, options)
+        try:
+            await supervisor.start()
+            _listen(listener)
+            config = uvicorn.Config(create_app(supervisor, api_key), log_level="warning", timeout_graceful_shutdown=10)
+            await _Server(config, supervisor).serve([listener])
+        finally:
+            await supervisor.stop()
+
+    asyncio.run(live())
+
+
+def _listen(listener: socket.socket) -> None:
+    host, port, *_ = listener.getsockname()
     try:
         listener.listen()
     except OSError as error:  # another server that was loading at the same time came first
         raise ResourceError(f"cannot listen on {host}:{port}: {error.strerror}") from None
-
-    class Server(uvicorn.Server):
-        def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-            queue.cancel_all()  # or stopping would wait for the longest reply
-            super().handle_exit(sig, frame)
-
     say(f"Listening on http://{f'[{host}]' if ':' in host else host}:{port}")
-    config = uvicorn.Config(create_app(engine, queue, api_key), log_level="warning", timeout_graceful_shutdown=10)
-    try:
-        Server(config).run([listener])
-    finally:
-        queue.cancel_all()
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, supervisor: Supervisor) -> None:
+        super().__init__(config)
+        self._supervisor = supervisor
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._supervisor.refuse_all()  # or stopping would wait for the longest reply
+        await super().shutdown(sockets)
+        await self._supervisor.stop()

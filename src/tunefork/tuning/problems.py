@@ -18,7 +18,14 @@ from tunefork.quant.kv import TILE, KvCodec
 DEPTH = 4096  # attention is tuned at this many positions
 
 _MULTIPLIES_A_BYTE = 8  # that a CPU does, roughly, in the time that it takes to read one
-_SHARE_OF_WORK = {1: 0.45, 2: 0.04, 8: 0.06, MOST_ROWS: 0.45}  # of an agent's time, roughly, by row class
+_SHARE_OF_WORK = {
+    1: 0.42,
+    2: 0.04,
+    4: 0.03,
+    6: 0.03,
+    8: 0.03,
+    MOST_ROWS: 0.45,
+}  # of an agent's time, roughly, by row class
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import functools
 import hashlib
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 
 from llvmlite import binding
 
@@ -20,11 +21,14 @@ _CHECKSUM_BYTES = 32
 @functools.cache
 def generator_digest() -> str:
     """Changes whenever any kernel could compile differently."""
-    digest = hashlib.sha256(repr(binding.llvm_version_info).encode())
-    for package in (kernels, lang, quant):
-        for path in sorted(Path(package.__path__[0]).rglob("*.py")):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()[:16]
+    return hashlib.sha256(repr((binding.llvm_version_info, source_digest(kernels, lang, quant))).encode()).hexdigest()[
+        :16
+    ]
+
+
+def source_digest(*packages: ModuleType) -> str:
+    paths = [path for package in packages for path in sorted(Path(package.__path__[0]).rglob("*.py"))]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
 def compile_kernel(kernel: Kernel, target: Target, symbol: str) -> bytes:

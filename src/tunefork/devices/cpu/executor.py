@@ -1,6 +1,8 @@
 """Runs one plan on a thread team."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -27,7 +29,7 @@ from tunefork.quant.kv import Floats, KvCodec
 Choices = Mapping[str, Knobs]  # by kernel key
 
 # The shapes of the steps that generate text.
-GENERATING_SHAPES = tuple(Shape(row_class, 1, row_class > 2) for row_class in ROW_CLASSES)
+GENERATING_SHAPES = (*(Shape(rows, rows) for rows in ROW_CLASSES[:-1]), Shape(MOST_ROWS, 1, prefill=True))
 
 _QUANTIZED_BLOCK = np.dtype([("scale", np.float32), ("sums", np.uint8, rows.CODES - 4), ("codes", np.int8, 32)])
 
@@ -43,8 +45,8 @@ class Executor:
         lasting = [self._lowering.buffers[op] for op in (*self._inputs.values(), *plan.outputs.values())]
         self.memory = buffers.allocate(self.calls, lasting)
         self._outputs = {name: self._view(op) for name, op in plan.outputs.items()}
-        self.pages = PageMemory(self._lowering.page_bytes, "the KV cache")
-        self.states = PageMemory(self._lowering.state_bytes, "recurrent and sliding-window state")
+        self.pages = PageMemory(self._lowering.page_bytes)
+        self.states = PageMemory(self._lowering.state_bytes)
         vocabulary = min((op.table.shape[0] for op in plan.ops if isinstance(op, nodes.Embed)), default=1)
         logits = min((op.logits.width for op in plan.ops if isinstance(op, nodes.Sample)), default=0)
         self._step = Step(self.pages, self.states, self._lowering.reaches, vocabulary, logits)
@@ -57,14 +59,17 @@ class Executor:
         """Compiled on first use."""
         if shape not in self._programs:
             tuned: dict[object, Kernel] = {}
-            records = []
-            for call, waits in zip(self.calls, buffers.barriers(self.calls)):
+            for call in self.calls:
                 if call.kind not in tuned:
                     default = call.variant(shape)
                     tuned[call.kind] = default.tuned(self._choices.get(default.key, {})) or default
-                records.append(self.record(call, tuned[call.kind], waits))
+            records = [replace(record, kernel=tuned[call.kind]) for call, record in zip(self.calls, self._records)]
             self._programs[shape] = self._team.compile(records)
         return self._programs[shape]
+
+    @cached_property
+    def _records(self) -> list[Record]:
+        return [self.record(call, call.kernel, waits) for call, waits in zip(self.calls, buffers.barriers(self.calls))]
 
     def record(self, call: Call, kernel: Kernel, waits: bool = True) -> Record:
         arguments = [self._address(argument) for argument in call.arguments]
@@ -74,6 +79,16 @@ class Executor:
         """One step, in one native call."""
         program = self.program(self._step.fill(batch))
         self._team.run(program if self._step.counts["wanted"] else program[: self._cache_filled_after])
+
+    def scratch_bytes(self, wanted: int) -> int:
+        """The most that steps with so many wanted rows can touch."""
+        outputs = {self._lowering.buffers[op] for op in self._plan.outputs.values()}
+        sizes = {id(data): len(data) * (wanted if b in outputs else MOST_ROWS) for b, data in self.memory.items()}
+        return sum(sizes.values()) // MOST_ROWS + self._team.threads * max(c.kernel.scratch_bytes for c in self.calls)
+
+    def release_scratch(self) -> None:
+        for data in self.memory.values():
+            memory.release(data)
 
     def feed(self, name: str, values: Floats) -> None:
         """Set an `Input` for the coming steps."""

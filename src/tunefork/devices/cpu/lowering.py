@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -54,7 +55,7 @@ class Call:
     factor: int = 1
     narrowed: bool = False  # whether the op runs on the wanted rows only
 
-    @property
+    @cached_property
     def kind(self) -> object:
         """Calls of one kind get the same variant."""
         return self.kernel, self.narrowed, type(self.op)

@@ -1,10 +1,12 @@
-"""The memory behind KV pages, or behind slots of recurrent state. It is committed as sequences grow."""
+"""The memory behind KV pages, or behind slots of state. It is committed as it is written, and can be given back."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tunefork.kernels.cpu.kernel import round_up
+from tunefork.lang.values import LINE
 from tunefork.platform import memory
 from tunefork.platform.memory import Bytes
 
@@ -12,21 +14,44 @@ _SLAB_BYTES = 32 << 20  # pages come in slabs, so that neighbours are adjacent a
 
 
 class PageMemory:
-    def __init__(self, page_bytes: int, purpose: str) -> None:
-        self.page_bytes, self._purpose = page_bytes, purpose
-        self.slabs: list[Bytes] = []
-        self._addresses = np.empty(0, np.uint64)  # by page id
+    def __init__(self, page_bytes: int) -> None:
+        self.page_bytes, self._stride = page_bytes, round_up(page_bytes, LINE)
+        self._slabs: dict[int, Bytes] = {}
+        self._per_slab = max(1, _SLAB_BYTES // max(self._stride, 2**16))
+        self._addresses = np.zeros(0, np.uint64)  # by page id; 0 if it is not committed
 
     def addresses(self, pages: Sequence[int]) -> NDArray[np.uint64]:
-        """It refuses ids that were never reserved."""
-        return self._addresses[np.array(pages, np.uint64)]
+        addresses: NDArray[np.uint64] = self._addresses[np.array(pages, np.uint64)]
+        if not addresses.all():
+            raise IndexError("a page is not committed")
+        return addresses
+
+    def view(self, page: int) -> Bytes:
+        return self._slabs[page // self._per_slab][page % self._per_slab * self._stride :][: self.page_bytes]
+
+    def commit(self, page: int) -> None:
+        """Make a page id valid. Its bytes may be anything, but are zeros the first time."""
+        slab, index = divmod(page, self._per_slab)
+        if slab not in self._slabs:
+            self._slabs[slab] = memory.allocate(max(1, self._per_slab * self._stride), huge=True)
+            missing = (slab + 1) * self._per_slab - len(self._addresses)
+            self._addresses = np.pad(self._addresses, (0, max(0, missing)))
+        self._addresses[page] = memory.address(self._slabs[slab]) + index * self._stride
 
     def reserve(self, pages: int) -> None:
-        """Make page ids below `pages` valid."""
-        if (missing := pages - len(self._addresses)) <= 0:
-            return
-        memory.require(missing * self.page_bytes, self._purpose)
-        count = max(missing, _SLAB_BYTES // max(self.page_bytes, 2**16))
-        self.slabs.append(slab := memory.allocate(count * self.page_bytes, huge=True))
-        fresh = memory.address(slab) + self.page_bytes * np.arange(count, dtype=np.uint64)
-        self._addresses = np.concatenate([self._addresses, fresh])
+        for page in range(pages):
+            self.commit(page)
+
+    def copy(self, source: int, target: int) -> None:
+        self.view(target)[:] = self.view(source)
+
+    def release(self, pages: Iterable[int]) -> None:
+        """An empty slab is unmapped, which works on every system. In the others, each free stretch is given back."""
+        self._addresses[freed := np.fromiter(pages, np.int64)] = 0
+        for slab in set((freed // self._per_slab).tolist()):
+            used = np.flatnonzero(self._addresses[slab * self._per_slab :][: self._per_slab]).tolist()
+            if not used:
+                del self._slabs[slab]
+                continue
+            for before, after in zip([-1, *used], [*used, self._per_slab]):
+                memory.release(self._slabs[slab][(before + 1) * self._stride : after * self._stride])

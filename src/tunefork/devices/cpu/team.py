@@ -66,9 +66,14 @@ class Team:
             if program is not self._program:
                 self._control[team.FIRST], self._control[team.RECORDS] = memory.address(program), len(program)
                 self._program = program
+            self._control[team.REST] = 0
             for _, wake in self._helpers:
                 wake.set()  # always, since one that looks awake may be on its way to sleep
             self._lead(*self._arguments[0])
+
+    def rest(self) -> None:
+        """No step is coming soon, so the helpers need not spin."""
+        self._control[team.REST] = 1
 
     def close(self) -> None:
         self._closed = True

@@ -18,7 +18,7 @@ from tunefork.ops.nodes import Activation
 from tunefork.quant.activations import BLOCK
 from tunefork.quant.types import TensorType
 
-ROW_CLASSES = (1, 2, 8, MOST_ROWS)  # each variant is tuned for steps of up to so many rows
+ROW_CLASSES = (1, 2, 4, 6, 8, MOST_ROWS)  # each variant is tuned for steps of up to so many rows
 
 _SUMS = block_bytes(False)  # of one row, for one strip
 _SUMS_BYTES = (MOST_ROWS + SPARE_ROWS) * _SUMS + LINE  # any variant is right for any number of rows
@@ -50,19 +50,27 @@ class MatMulKernel(Kernel):
     rows: int = 1  # and input rows
     panel: int = 0  # columns decoded at a time, or 0 to decode in registers
     ahead: int = 0  # how many bytes ahead weights are prefetched in each plane
+    one_sweep: int = 0  # whether each block meets all rows in turn, which spreads the reads over the arithmetic
 
     def with_defaults(self) -> Self:
         if self.row_class == MOST_ROWS and self.type.quantized:
             return replace(self, tiles=2, rows=4, panel=512)
-        return replace(self, tiles=4 if self.row_class == 1 else 2, rows=min(self.row_class, 4), ahead=512)
+        tiles, one_sweep = 4 if self.row_class == 1 else 2, int(self.row_class > 2 and self.type.block == BLOCK)
+        return replace(self, tiles=tiles, rows=self._few_rows[-1], ahead=512, one_sweep=one_sweep)
 
     @property
     def space(self) -> dict[str, tuple[int, ...]]:
         many = self.row_class == MOST_ROWS
-        rows = (2, 3, 4, 5, 6) if many else tuple(count for count in (1, 2, 4) if count <= self.row_class)
+        rows = (2, 3, 4, 5, 6) if many else self._few_rows
         if many and self.type.quantized:
             return {"tiles": (1, 2, 4), "rows": rows, "panel": (256, 512, 1024, 2048)}
-        return {"tiles": (1, 2, 4), "rows": rows, "ahead": (0, 256, 512, 1024, 2048)}
+        order = {"one_sweep": (0, 1)} if 2 < self.row_class < MOST_ROWS else {}
+        return {"tiles": (1, 2, 4), "rows": rows, "ahead": (0, 256, 512, 1024, 2048), **order}
+
+    @property
+    def _few_rows(self) -> tuple[int, ...]:
+        """Tiles that leave no row of the class spare."""
+        return tuple(count for count in (1, 2, 3, 4) if self.row_class % count == 0)
 
     @property
     def legal(self) -> bool:
@@ -70,7 +78,7 @@ class MatMulKernel(Kernel):
 
     @property
     def tuned_as(self) -> Self:
-        return replace(self, activation="silu", biased=False)
+        return replace(self, activation="silu", biased=False, row_class=8 if self.row_class == 4 else self.row_class)
 
     @property
     def matrix(self) -> Matrix:
@@ -114,7 +122,7 @@ class MatMulKernel(Kernel):
     ) -> None:
         """Block by block through all planes, whatever the register tile, so that all their streams keep flowing."""
         step = 1 if self.type.quantized else max(n for n in (1, 2, 4, 8) if self.columns % n == 0)
-        with k.loop(count, step=self.rows) as row, k.loop(self.columns // form.columns, step=step) as first:
+        with self._blocks_and_rows(k, self.columns // form.columns, step, count) as (first, row):
             with k.loop(PLANES, step=self.tiles) as plane:
                 start = strip + first * form.block_bytes + plane * self.matrix.plane_bytes
                 with _held(k, self._cells(sums, row, plane)) as totals:
@@ -125,6 +133,15 @@ class MatMulKernel(Kernel):
                         inputs = self._inputs(x + (first + block) * products.input_bytes(form), row)
                         ahead = self.ahead if block * form.block_bytes % LINE == 0 else 0
                         products.accumulate(k, form, tiles, inputs, totals, ahead)
+
+    @contextmanager
+    def _blocks_and_rows(self, k: Builder, blocks: int, step: int, count: Value) -> Iterator[tuple[Value, Value]]:
+        if self.one_sweep:
+            with k.loop(blocks, step=step) as block, k.loop(count, step=self.rows) as row:
+                yield block, row
+        else:
+            with k.loop(count, step=self.rows) as row, k.loop(blocks, step=step) as block:
+                yield block, row
 
     def _by_panels(
         self, k: Builder, form: IntegerFormat, strip: Pointer, x: Pointer, count: Value, sums: Pointer

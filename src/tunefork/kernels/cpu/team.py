@@ -19,7 +19,7 @@ MOST_RECORDS, MOST_ITEMS = 2**15, 2**24
 
 # The team's control block, in words. Whatever is written during a step has a pair of cache lines to itself.
 STRIDE = 16
-THREADS, YIELD, FIRST, RECORDS = range(4)
+THREADS, YIELD, FIRST, RECORDS, REST = range(5)
 GATE, DONE, CURSORS = STRIDE, 2 * STRIDE, 3 * STRIDE
 
 # The gate counts steps above its lowest 17 bits, then says whether a step is open, and how many helpers are in it.
@@ -60,7 +60,7 @@ class HelperKernel(Kernel):
                 gate.add_atomic(k.index(-1))
                 last.value, looks.value = seen // _STEP, 0
             _rest(k, looks)
-            leave(looks.value > _IDLE_LOOKS)
+            leave((looks.value > _IDLE_LOOKS) | ((k.table + 8 * REST).load_atomic() > 0))
 
 
 def _word(k: Builder, index: int) -> Value:

@@ -1,0 +1,260 @@
+"""Opens and closes sequences within one byte budget, evicting sessions and moving them between memory and disk."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Protocol
+
+from tunefork.cache.chain import Chain
+from tunefork.cache.curve import HitCurve
+from tunefork.cache.forecast import Forecast
+from tunefork.cache.pool import Pool
+from tunefork.cache.report import CacheReport
+from tunefork.cache.sessions import Session, Sessions
+from tunefork.cache.tree import Block, Match, Text, pages_for
+from tunefork.errors import ResourceError
+from tunefork.quant.kv import PAGE
+
+LEAST_SAVED = 512  # tokens; a shorter session is not worth a file
+MOST_RESTING = 512
+_NEARLY_FULL = 0.9
+
+Moved = Callable[[Sequence[Block], Sequence[Block]], None]  # the blocks that came to be on disk, and that ceased to
+
+
+class Disk(Protocol):
+    """Each call returns at once. `done` is called later, between steps."""
+
+    def save(self, blocks: Sequence[Block], ancestors: Sequence[Block], done: Moved) -> None: ...
+    def load(self, pairs: Sequence[tuple[Block, Block]], done: Moved) -> None: ...
+
+
+class Room(Enum):
+    READY = auto()
+    SOON = auto()  # when the disk is done
+    NONE = auto()  # while the running sequences stay
+
+
+@dataclass(eq=False)
+class Client:
+    """A request, as the cache sees it."""
+
+    text: Text
+    marks: set[int] = field(default_factory=set)  # where conversations are likely to fork
+    awaits_tool: bool = False
+    reuses: bool = True
+    session: Session | None = None
+    chain: Chain | None = None  # while it is open
+    report: CacheReport | None = None
+    stepped: bool = False
+
+
+class Cache:
+    def __init__(self, pool: Pool, disk: Disk | None, doubling_depth: int) -> None:
+        """At `doubling_depth`, attention has made a token twice as dear as the first."""
+        self.pool, self.forecast, self.curve = pool, Forecast(), HitCurve()
+        self.sessions, self.evicted_bytes, self.moves = Sessions(self.forecast), 0, 0
+        self._disk, self._doubling_depth = disk, doubling_depth
+        self._moving: list[Block] = []  # held for the disk
+        self._saving = False
+
+    @property
+    def moving(self) -> bool:
+        return bool(self._moving)
+
+    def match(self, client: Client) -> tuple[Match, int]:
+        """And where the sequence can start. Its last token is always computed, for the logits."""
+        match = self.pool.tree.match(client.text, len(client.text) - 1) if client.reuses else Match()
+        return match, max(match.snapshots, default=0) if self.pool.state_bytes else match.length
+
+    def open(self, client: Client, load_failed: Callable[[], None]) -> Room:
+        """Give the client a chain with all that can be reused, and room for the rest of its text."""
+        match, start = self.match(client)
+        sources = (*match.pages[: pages_for(start)], match.snapshots.get(start))
+        borrowed = [self.pool.hold(block) for block in sources if block and block.in_memory]  # their owners may go
+        room = self._open(client, match, start, borrowed, load_failed)
+        for block in borrowed:
+            self.pool.drop(block)
+        return room
+
+    def extend(self, chain: Chain) -> Room:
+        """Make room for the chain's next step."""
+        room = self._make_room(chain.missing_bytes) if chain.missing_bytes else Room.READY
+        try:
+            if room is Room.READY:
+                chain.reserve()
+        except ResourceError:
+            return Room.NONE
+        return room
+
+    def close(self, client: Client, now: float, *, sound: bool = True) -> None:
+        """What the client computed stays cached, if it is `sound`."""
+        chain, session, client.chain = client.chain, client.session, None
+        assert chain and session
+        chain.loading = False
+        if not sound:
+            chain.cut(0)
+        chain.finish()
+        chain.thin(client.marks)
+        self.curve.use(client.text, chain.done, counted=False)
+        session.running, session.last_used, session.computed = False, now, max(chain.done, session.computed)
+        session.saved = self._disk is None or chain.done < LEAST_SAVED
+        session.chain = chain if chain.done else None
+
+    def end_sessions(self, before: float, *, saving: bool = True) -> None:
+        """Move sessions that rest since before then out of memory. Those still to be saved go in a later call."""
+        resting = self.sessions.resting
+        for index, session in enumerate(resting):
+            if session.last_used <= before or index < len(resting) - MOST_RESTING:
+                if saving and not session.saved:
+                    self._save(session)
+                if session.saved or not saving:
+                    self._end(session)
+
+    def save_ahead(self) -> None:
+        """When memory is nearly full, write the next victim out, so that no step has to wait for that."""
+        if self.pool.used > _NEARLY_FULL * self.pool.capacity:
+            for session in self._victims()[:1]:
+                if not session.saved:
+                    self._save(session)
+
+    def note_disk(self, stored: Iterable[Block], lost: Iterable[Block] = ()) -> None:
+        for block in stored:
+            self.pool.tree.add(block)
+        for block in lost:
+            self.pool.tree.discard(block)
+
+    def _open(
+        self, client: Client, match: Match, start: int, borrowed: list[Block], failed: Callable[[], None]
+    ) -> Room:
+        chain, sources = Chain(self.pool, client.text), match.pages[: pages_for(start)]
+        whole = [page for page in sources[: start // PAGE] if page.in_memory]
+        stored = [block for at, block in match.snapshots.items() if at == start and not block.in_memory]
+        needed = chain.missing_bytes - self.pool.size(whole) + self.pool.size(stored)
+        if (room := self._make_room(needed, borrowed)) is not Room.READY:
+            return room
+        chain.pages, chain.done = list(map(self.pool.hold, whole)), len(whole) * PAGE
+        chain.snapshots = {at: self.pool.hold(block) for at, block in match.snapshots.items() if block.holders}
+        try:
+            chain.reserve()
+            loads = [(block, self.pool.new(is_state=True)) for block in stored]
+        except ResourceError:
+            chain.release()
+            return Room.NONE
+        for source, target in zip(sources[len(whole) :], chain.pages[len(whole) :]):
+            if source.in_memory:
+                self.pool.copy_page(source.place, target.place)
+            else:
+                loads.append((source, self.pool.hold(target)))
+        from_disk = sum(min(PAGE, start - n * PAGE) for n, page in enumerate(sources) if not page.in_memory)
+        self._begin(client, chain, match, start, from_disk)
+        if loads:
+            self._load(chain, start, loads, failed)
+        else:
+            chain.publish(start)
+        return Room.READY
+
+    def _begin(self, client: Client, chain: Chain, match: Match, start: int, from_disk: int) -> None:
+        if client.session:
+            self.sessions.revive(client.session)
+            replaced: Session | None = client.session
+            if client.report and not client.stepped and start < client.report.reused:  # the disk's copy was damaged
+                client.report = CacheReport(match.length, "evicted", start, from_disk)
+        else:
+            client.session, replaced, reason = self.sessions.recognise(
+                client.text, client.marks, client.awaits_tool, match.length
+            )
+            client.report = CacheReport(
+                match.length, reason if start == match.length else "no snapshot", start, from_disk
+            )
+            self.curve.use(client.text, len(client.text), counted=True)
+            client.marks.add(len(client.text) - 1)  # so that the same prompt again costs one token
+            if match.length - start >= PAGE:  # prompts fork here, and the next one should not pay again
+                client.marks.add(match.length)
+        if replaced:
+            self._end(replaced)
+        chain.thin(client.marks)
+        client.chain = client.session.chain = chain
+        client.session.running = True
+
+    def _end(self, session: Session) -> None:
+        if session.chain:
+            session.chain.release()
+        session.chain = None
+
+    def _make_room(self, needed: int, borrowed: Collection[Block] = ()) -> Room:
+        def lacking() -> bool:
+            return self.pool.used + needed > self.pool.capacity
+
+        if not lacking():
+            return Room.READY
+        running = [session for session in self.sessions if session.running]
+        pinned = {*borrowed, *(block for session in running if session.chain for block in session.chain.essentials)}
+        if self.pool.size(pinned) + needed > self.pool.capacity:
+            return Room.NONE
+        moving = set(self._moving)
+        for session in [*self._victims(), *running]:  # the running ones can spare old snapshots
+            while session.chain and (block := session.chain.least_needed(pinned)):
+                if not session.saved and not session.running:
+                    self._save(session)
+                if block in moving or not (session.saved or session.running):
+                    return Room.SOON
+                used = self.pool.used
+                session.chain.give_up(block)
+                self.evicted_bytes += used - self.pool.used
+                if not session.chain.pages:
+                    self._end(session)
+                if not lacking():
+                    return Room.READY
+        return Room.SOON if moving else Room.NONE
+
+    def _victims(self) -> list[Session]:
+        """The least worth keeping first: by how soon it should be back, times what its last page costs to rebuild."""
+        sessions = self.sessions.resting
+        urgencies = self.forecast.urgency([session.visit for session in sessions]) if sessions else []
+        worth = {s: urgency * (self._doubling_depth + s.computed) for s, urgency in zip(sessions, urgencies)}
+        return sorted(sessions, key=worth.__getitem__)
+
+    def _save(self, session: Session) -> None:
+        """One at a time, so that a shared prefix is written once."""
+        if self._saving or not self._disk or not session.chain:
+            return
+        chain = session.chain
+        twins = {block: self.pool.tree.twin(block, in_memory=False) for block in chain.blocks}
+        blocks = [self.pool.hold(block) for block, twin in twins.items() if twin is None]
+        if not blocks:
+            session.saved = True
+            return
+
+        def done(stored: Sequence[Block], lost: Sequence[Block]) -> None:
+            self._saving = False
+            session.saved |= session.chain is chain
+            self._moved(blocks, stored, lost)
+
+        self._saving = True
+        self._moving += blocks
+        self._disk.save(blocks, list(filter(None, twins.values())), done)
+
+    def _load(self, chain: Chain, start: int, pairs: list[tuple[Block, Block]], failed: Callable[[], None]) -> None:
+        targets = [target for _, target in pairs]
+
+        def done(stored: Sequence[Block], lost: Sequence[Block]) -> None:
+            if chain.loading and lost:
+                failed()
+            elif chain.loading:
+                chain.publish(start, next((self.pool.hold(block) for block in targets if block.is_state), None))
+                chain.loading = False
+            self._moved(targets, stored, lost)
+
+        assert self._disk
+        chain.loading = True
+        self._moving += targets
+        self._disk.load(pairs, done)
+
+    def _moved(self, held: Collection[Block], stored: Sequence[Block], lost: Sequence[Block]) -> None:
+        self.note_disk(stored, lost)
+        self.moves += 1
+        finished = set(held)
+        self._moving = [block for block in self._moving if block not in finished]
+        for block in held:
+            self.pool.drop(block)

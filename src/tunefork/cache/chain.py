@@ -1,0 +1,111 @@
+"""One sequence's path through the tree. A block stays in memory for as long as some chain holds it."""
+
+from collections.abc import Collection
+
+from tunefork.cache.pool import EMPTY_SLOT, Pool
+from tunefork.cache.tree import Block, Text, pages_for
+from tunefork.quant.kv import PAGE
+
+_NEWEST_SNAPSHOTS = 4
+
+
+class Chain:
+    """Whole pages are shared and never written. The last one has only this writer, so a fork copies it."""
+
+    def __init__(self, pool: Pool, text: Text) -> None:
+        self._pool, self.text = pool, text
+        self.done = 0  # tokens whose state is there
+        self.pages: list[Block] = []
+        self.snapshots: dict[int, Block] = {}  # by position
+        self.loading = False
+        self._state: Block | None = None  # the slot that steps write
+        self._state_at = 0
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [*self.pages, *self.snapshots.values(), *filter(None, [self._state])]
+
+    @property
+    def essentials(self) -> list[Block]:
+        """What the next step reads or writes."""
+        if self.loading:
+            return self.blocks
+        return [*self.pages, *filter(None, [self.snapshots.get(self.done), self._state])]
+
+    @property
+    def slots(self) -> tuple[int, int]:
+        """For the next step. After a snapshot it writes to another slot, so that a snapshot costs no copy."""
+        if self._state is None:
+            return EMPTY_SLOT, EMPTY_SLOT
+        source = self.snapshots.get(self.done, self._state).place if self.done else EMPTY_SLOT
+        return source, self._state.place
+
+    @property
+    def missing_bytes(self) -> int:
+        pages = pages_for(len(self.text)) - len(self.pages)
+        return pages * self._pool.page_bytes + (self._state is None) * self._pool.state_bytes
+
+    def reserve(self) -> None:
+        """Take what is missing to compute the whole text."""
+        while len(self.pages) < pages_for(len(self.text)):
+            self.pages.append(self._pool.new(is_state=False))
+        if self._state is None and self._pool.state_bytes:
+            self._state = self._pool.new(is_state=True)
+
+    def advance(self, end: int, *, snapshot: bool = False) -> None:
+        """A step has computed the tokens up to `end`."""
+        self.publish(end)
+        self._state_at = end
+        if snapshot:
+            self._keep_state()
+
+    def publish(self, end: int, snapshot: Block | None = None) -> None:
+        """The pages are filled up to `end`."""
+        for index in range(self.done // PAGE, pages_for(end)) if end > self.done else ():
+            self.pages[index] = self._pool.publish(self.pages[index], self.text.key(index), self.text.page(index, end))
+        self.done = end
+        if snapshot:
+            index = (end - 1) // PAGE
+            self.snapshots[end] = self._pool.publish(snapshot, self.text.key(index), self.text.page(index, end))
+
+    def thin(self, marks: Collection[int]) -> None:
+        """Keep the snapshots that were asked for, the newest, and the first, which conversations tend to share."""
+        for position in sorted(self.snapshots)[1:-_NEWEST_SNAPSHOTS]:
+            if position not in marks:
+                self._pool.drop(self.snapshots.pop(position))
+
+    def finish(self) -> None:
+        """No more steps follow. What was computed stays, and what was only reserved goes."""
+        self._keep_state()
+        if self._state:
+            self._pool.drop(self._state)
+            self._state = None
+        self.cut(self.done)
+
+    def cut(self, length: int) -> None:
+        for position in [position for position in self.snapshots if position > length]:
+            self._pool.drop(self.snapshots.pop(position))
+        while len(self.pages) > pages_for(length):
+            self._pool.drop(self.pages.pop())
+        self.done = min(self.done, length)
+
+    def release(self) -> None:
+        self.cut(0)
+        self.finish()
+
+    def least_needed(self, pinned: Collection[Block]) -> Block | None:
+        """Old snapshots go first, and then pages from the end."""
+        blocks = [*(self.snapshots[position] for position in sorted(self.snapshots)), *self.pages[-1:]]
+        return next((block for block in blocks if block not in pinned), None)
+
+    def give_up(self, block: Block) -> None:
+        if block.is_state:
+            self.snapshots = {position: kept for position, kept in self.snapshots.items() if kept is not block}
+            self._pool.drop(block)
+        else:
+            self.cut((len(self.pages) - 1) * PAGE)
+
+    def _keep_state(self) -> None:
+        if self._state and 0 < self._state_at == self.done and self.done not in self.snapshots:
+            state, self._state = self._state, None
+            self.publish(self.done, state)

@@ -1,0 +1,91 @@
+"""Tells conversations apart by their tokens, and explains each prompt's misses. It remembers beyond eviction."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from tunefork.cache.chain import Chain
+from tunefork.cache.forecast import Forecast, Visit
+from tunefork.cache.report import Reason
+from tunefork.cache.tree import Text, common_length
+from tunefork.quant.kv import PAGE
+
+_MOST_ENDED, _MOST_ENDED_TOKENS = 256, 2**22
+_GENERATION_PROMPT = 8  # a prompt's last tokens, which a template may write otherwise once they are history
+_PROBED, _PROBE = 4, 64  # sessions, and tokens of each
+
+
+@dataclass(eq=False)
+class Session:
+    text: Text  # its latest prompt and reply
+    prompt_length: int
+    opening: int  # what a prompt must repeat to belong to this conversation: nearly all of the first one
+    visit: Visit
+    computed: int = 0  # how far its text ever was cached
+    chain: Chain | None = None
+    running: bool = False
+    saved: bool = False  # whether the disk has had its chance
+    last_used: float = 0.0
+
+
+class Sessions:
+    def __init__(self, forecast: Forecast) -> None:
+        self._forecast, self._all = forecast, list[Session]()  # the oldest first
+
+    def __iter__(self) -> Iterator[Session]:
+        return iter(self._all)
+
+    @property
+    def resting(self) -> list[Session]:
+        """Those that hold memory and have no request."""
+        return [session for session in self._all if session.chain and not session.running]
+
+    def recognise(
+        self, text: Text, marks: Collection[int], awaits_tool: bool, cached: int
+    ) -> tuple[Session, Session | None, Reason]:
+        """A prompt's session, the one that it replaces, and why no more than `cached` of its tokens were found."""
+        shared = {session: common_length(session.text.ids, text.ids) for session in reversed(self._all)}
+        kin = max((s for s in shared if shared[s] >= s.opening), key=shared.__getitem__, default=None)
+        reason: Reason = "new text"
+        if any(min(length, session.computed, len(text) - 1) > cached for session, length in shared.items()):
+            reason = "evicted"
+        elif _changed(text, shared, kin):
+            reason = "changed history"
+
+        agent = hash(text.ids[: min(marks, default=PAGE)].tobytes())
+        visit = self._forecast.arrive(agent, awaits_tool, kin.visit if kin else None)
+        opening = kin.opening if kin else len(text) - min(_GENERATION_PROMPT, len(text) // 8)
+        self._all.append(session := Session(text, len(text), opening, visit))
+        if kin and not kin.running and _replaces(len(text), shared[kin], kin):
+            self._all.remove(kin)
+        elif kin:
+            kin.visit, kin = self._forecast.leave_behind(kin.visit), None
+        self._forget()
+        return session, kin, reason
+
+    def revive(self, session: Session) -> None:
+        """A preempted request's session may have been forgotten or replaced meanwhile."""
+        if session not in self._all:
+            self._all.append(session)
+
+    def _forget(self) -> None:
+        ended, tokens = [session for session in self._all[:-1] if not session.chain], 0
+        for count, session in enumerate(reversed(ended)):
+            if count >= _MOST_ENDED or (tokens := tokens + len(session.text)) > _MOST_ENDED_TOKENS:
+                self._all.remove(session)
+
+
+def _changed(text: Text, shared: dict[Session, int], kin: Session | None) -> bool:
+    """Without kin, a prompt that holds the end of a recent one differs early on: say, by a date in its system text."""
+    if kin:
+        return shared[kin] < min(max(kin.prompt_length, kin.computed), len(text))
+    spelled = text.ids.tobytes()
+    for session in sorted(shared, key=shared.__getitem__, reverse=True)[:_PROBED]:
+        end = session.prompt_length - _GENERATION_PROMPT
+        if shared[session] < end - _PROBE and session.text.ids[end - _PROBE : end].tobytes() in spelled:
+            return True
+    return False
+
+
+def _replaces(length: int, shared: int, earlier: Session) -> bool:
+    """The same prompt again is a rival for a long reply, which its own client may still build on."""
+    return shared >= earlier.prompt_length and (length > earlier.prompt_length or len(earlier.text) < length + PAGE)

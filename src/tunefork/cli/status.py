@@ -1,0 +1,50 @@
+"""`tunefork status`: a server's state, as lines."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from tunefork.progress import format_bytes as size
+
+
+def print_status(status: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(status, indent=1))
+        return
+    for label, line in _lines(status):
+        print(f"{label:10}{line}")
+
+
+def _lines(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    engine = status.get("engine")
+    yield "Model", engine["summary"] if engine else f"{status['model']}, {status['status']}"
+    yield "Server", f"power {status['power']:g}%, {status['restarts']} restarts of the engine"
+    if engine:
+        yield from _engine_lines(engine)
+    for index, request in enumerate(reversed(status["recent"])):
+        disk = f" ({request['from_disk']:,} from disk)" if request["from_disk"] else ""
+        reuse = f"{request['reused']:,} of {request['prompt_tokens']:,} tokens reused{disk}"
+        yield "" if index else "Latest", f"{reuse}; left the cache at {request['left_at']:,}: {request['reason']}"
+
+
+def _engine_lines(engine: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    memory, disk, curve = engine["memory"], engine["disk"], engine["hit_curve"]
+    sessions = "{running} running, {waiting} waiting, {resting} resting in memory ({awaiting_tool} await a tool)"
+    yield "Sessions", sessions.format_map(engine["sessions"])
+    budget = "budget {total}: weights {weights}, scratch {scratch}, cache {cache} of {cache_limit}"
+    yield "Memory", budget.format_map({name: size(count) for name, count in memory.items()})
+    yield "Pressure", f"{size(engine['evicted_bytes'])} evicted, {engine['preemptions']} preemptions"
+    yield "Disk", f"{size(disk['used'])} of {size(disk['limit'])}" if disk["limit"] else "off"
+    snapshots = f" and {size(engine['snapshot_bytes'])} a snapshot" if engine["snapshot_bytes"] else ""
+    yield (
+        "KV",
+        f"{engine['bytes_per_token']:,} bytes a token{snapshots}; {engine['sessions_of_128k']} sessions of 128k fit",
+    )
+    needed = curve["bytes_for_target"]
+    reach = "is out of reach" if needed is None else f"needs {size(needed)}"
+    yield (
+        "Hit rate",
+        f"{curve['at_limit']:.0%} with this budget, {curve['best']:.0%} with any; {curve['target']:.0%} {reach}",
+    )
+    for point in curve["points"]:
+        yield "", f"{size(point['bytes']):>11} {point['hit_rate']:4.0%} {'#' * round(40 * point['hit_rate'])}"

@@ -1,0 +1,72 @@
+"""Looks after the cache between steps: ends idle sessions, and gives memory back when the machine needs it."""
+
+import math
+import time
+from collections.abc import Callable
+
+from tunefork import home
+from tunefork.cache.cache import Cache
+from tunefork.cache.tree import Block
+from tunefork.engine.loading import LoadedModel
+from tunefork.engine.options import Options
+from tunefork.errors import ResourceError
+from tunefork.platform.memory import Bytes
+from tunefork.progress import say
+from tunefork.storage.disk import DiskTier, Work
+
+_LOOK_SECONDS = 0.5
+_SAVING_WHEN_LOW, _SAVING_AT_STOP = 3.0, 20.0  # seconds, after which the rest is dropped
+
+
+class Keeper:
+    def __init__(self, model: LoadedModel, options: Options, post: Callable[[Work], None]) -> None:
+        def view(block: Block) -> Bytes:
+            return (model.executor.states if block.is_state else model.executor.pages).view(block.place)
+
+        self._model, self._pool, self._idle = model, model.pool, options.idle
+        self.disk, self.next_look, self._moves_seen = None, 0.0, 0
+        self._low, self._leaving_since, self._scratch_used = False, math.inf, False
+        if options.disk_bytes:
+            try:
+                self.disk = DiskTier(home.folder("cache"), model.state_key, options.disk_bytes, view, post)
+            except ResourceError as error:
+                say(f"The disk cache is off: {error}")
+        self.cache = Cache(self._pool, self.disk, model.costs.doubling_depth)
+        self.cache.note_disk(self.disk.blocks() if self.disk else ())
+
+    def look_at_memory(self) -> None:
+        self._pool.capacity, self._low = self._model.budget.look(self._pool.used + self._pool.spare_bytes)
+
+    def tidy(self, now: float, busy: bool) -> None:
+        if now < self.next_look and self.cache.moves == self._moves_seen:
+            return
+        self.next_look, self._moves_seen = now + _LOOK_SECONDS, self.cache.moves
+        self.look_at_memory()
+        self._leaving_since = min(self._leaving_since, now) if self._low and self.cache.sessions.resting else math.inf
+        overdue = now - self._leaving_since > _SAVING_WHEN_LOW
+        if overdue and self.disk:
+            self.disk.abandon_saving()
+        self.cache.end_sessions(now if self._low else now - self._idle, saving=not overdue)
+        self.cache.save_ahead()
+        if self._low or not busy:
+            self._pool.shed()
+        if self._scratch_used and not self._pool.used:
+            self._model.executor.release_scratch()
+            self._scratch_used = False
+
+    def stay_within_budget(self) -> None:
+        """Free ids keep their memory for a while, since most are taken again at once."""
+        self._scratch_used = True
+        if self._pool.used + self._pool.spare_bytes > self._pool.capacity:
+            self._pool.shed()
+
+    def save_all(self, receive: Callable[[float], None]) -> None:
+        deadline = time.monotonic() + _SAVING_AT_STOP
+        self.cache.end_sessions(math.inf)
+        while self.cache.moving and (left := deadline - time.monotonic()) > 0:
+            receive(left)
+            self.cache.end_sessions(math.inf)
+
+    def close(self) -> None:
+        if self.disk:
+            self.disk.close()

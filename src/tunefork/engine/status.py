@@ -1,0 +1,45 @@
+"""What `tunefork status` shows of an engine. It holds counts, and nothing of any prompt."""
+
+from typing import Any
+
+import numpy as np
+
+from tunefork.cache.forecast import Kind
+from tunefork.engine.runner import Runner
+from tunefork.quant.kv import PAGE
+
+LONG_SESSION = 2**17
+_CURVE_POINTS = 8
+
+
+def describe(runner: Runner, target: float) -> dict[str, Any]:
+    """Call it between steps. `target` is the hit rate for which the least capacity is wanted."""
+    model, scheduler, disk = runner.model, runner.scheduler, runner.keeper.disk
+    cache, pool, rates = scheduler.cache, model.pool, scheduler.cache.curve.rates()
+    resting = [session for session in cache.sessions.resting if session.visit.kind != Kind.LEFT_BEHIND]
+    capacities = np.unique(np.linspace(0, len(rates) - 1, 1 + _CURVE_POINTS).round().astype(int))[1:].tolist()
+    least = cache.curve.least_capacity(target)
+    return {
+        "summary": model.summary,
+        "sessions": {
+            "running": len(scheduler.running),
+            "waiting": len(scheduler.waiting),
+            "resting": len(resting),
+            "awaiting_tool": sum(session.visit.kind >= Kind.FIRST_CALL for session in resting),
+        },
+        "memory": {name: getattr(model.budget, name) for name in ("total", "weights", "scratch")}
+        | {"cache": pool.used, "cache_limit": pool.limit},
+        "disk": {"used": disk.used if disk else 0, "limit": disk.limit if disk else 0},
+        "bytes_per_token": pool.page_bytes // PAGE,
+        "snapshot_bytes": pool.state_bytes,
+        "sessions_of_128k": pool.limit // pool.bytes_for(LONG_SESSION),
+        "preemptions": scheduler.preemptions,
+        "evicted_bytes": cache.evicted_bytes,
+        "hit_curve": {
+            "points": [{"bytes": pages * pool.page_bytes, "hit_rate": float(rates[pages])} for pages in capacities],
+            "at_limit": float(rates[min(pool.limit // max(pool.page_bytes, 1), len(rates) - 1)]),
+            "best": float(rates[-1]),
+            "target": target,
+            "bytes_for_target": None if least is None else least * pool.page_bytes,
+        },
+    }

@@ -1,0 +1,121 @@
+"""What a request does with its steps. A task is checked as it is made, on its caller's thread."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tunefork.cache.tree import Text
+from tunefork.chat.stream import TextStream
+from tunefork.engine.loading import LoadedModel
+from tunefork.engine.requests import MOST_SNAPSHOTS, Admitted, Event, Finished, Request, Stepped, Timings
+from tunefork.engine.scheduler import Job
+from tunefork.errors import ContextOverflowError, RequestError, check_integer
+from tunefork.ops.batch import Draw
+from tunefork.platform import memory
+from tunefork.sampling.sampler import Sampler
+
+Listener = Callable[[Sequence[Event] | Exception], None]  # it is called between steps, and must not wait
+
+
+class Task(Job, ABC):
+    def __init__(self, model: LoadedModel, token_ids: Sequence[int], reply_room: int) -> None:
+        super().__init__(Text(_checked(model, token_ids, reply_room)))
+        self.model, self.over = model, False
+        self.listener: Listener = lambda _: None
+
+    @abstractmethod
+    def wanted(self, count: int) -> tuple[int, Draw]:
+        """For a step of so many rows: how many of the last ones yield outputs, and how their tokens are drawn."""
+
+    @abstractmethod
+    def accept(self, first: int, drawn: list[int]) -> None:
+        """Take a step's outputs, which start at row `first`."""
+
+    def admit(self) -> None:
+        """It will not be refused for a full queue or a full cache."""
+
+
+class Generation(Task):
+    def __init__(self, model: LoadedModel, request: Request) -> None:
+        super().__init__(model, request.prompt, reply_room=1)
+        self._prompt_length = len(self.text)
+        self._limit = min(model.context, model.most_tokens) - len(self.text)
+        if request.max_tokens is not None:
+            self._limit = min(self._limit, check_integer("max_tokens", request.max_tokens, 1, 2**63))
+        if len(request.snapshots) > MOST_SNAPSHOTS:
+            raise RequestError(f"a request may ask for at most {MOST_SNAPSHOTS} snapshots")
+        self.marks = {check_integer("a snapshot's position", at, 1, len(self.text)) for at in request.snapshots}
+        self.awaits_tool, self._request = request.awaits_tool, request
+        self._sampler = Sampler(request.sampling, self.text.ids, model.vocabulary, model.tokenizer.suppressed_ids)
+        self._stream, self._unsent = TextStream(model.tokenizer, request.stop), list[Event]()
+        self._made_at, self._started_at, self._first_token_at = time.perf_counter(), 0.0, 0.0
+
+    def admit(self) -> None:
+        if self._request.stream:
+            self.listener([Admitted()])
+
+    def wanted(self, count: int) -> tuple[int, Draw]:
+        self._started_at = self._started_at or time.perf_counter()
+        return int(count == self.left), self._sampler.draw()
+
+    def accept(self, first: int, drawn: list[int]) -> None:
+        if drawn:
+            self._add(drawn[0])
+        elif self._request.stream:
+            self._unsent.append(Stepped())
+        if self._request.stream or self.over:
+            events, self._unsent = self._unsent, []
+            self.listener(events)
+
+    def _add(self, token: int) -> None:
+        self._first_token_at = self._first_token_at or time.perf_counter()
+        self.text.ids.append(token)
+        self._sampler.accept(token)
+        ended = not self._request.ignore_eos and token in self.model.tokenizer.stop_ids
+        self._unsent.append(Stepped(token, "" if ended else self._stream.push(token)))
+        count = len(self.text) - self._prompt_length
+        if ended or self._stream.stopped or count == self._limit:
+            assert self.report
+            rest, reused, self.over = self._stream.flush(), self.report.reused, True
+            moments = self._made_at, self._started_at, self._first_token_at, time.perf_counter()
+            queue_ms, prompt_ms, reply_ms = (1e3 * np.diff(moments)).tolist()
+            timings = Timings(reused, self._prompt_length - reused, prompt_ms, count, reply_ms, queue_ms)
+            self._unsent.append(
+                Finished("stop" if ended or self._stream.stopped else "length", rest, timings, self.report)
+            )
+
+
+class Scoring(Task):
+    """Gathers the logits after every token. Its listener hears no events, and that only once, at the end."""
+
+    def __init__(self, model: LoadedModel, token_ids: Sequence[int]) -> None:
+        super().__init__(model, token_ids, reply_room=0)
+        memory.require(4 * len(self.text) * model.vocabulary, f"the logits of {len(self.text)} tokens")
+        self.logits, self.reuses = np.empty((len(self.text), model.vocabulary), np.float32), False
+
+    def wanted(self, count: int) -> tuple[int, Draw]:
+        return count, Draw()
+
+    def accept(self, first: int, drawn: list[int]) -> None:
+        self.logits[self.done - len(drawn) : self.done] = self.model.executor.output("logits")[first:][: len(drawn)]
+        if not self.left:
+            self.over = True
+            self.listener([])
+
+
+def _checked(model: LoadedModel, token_ids: Sequence[int], reply_room: int) -> list[int]:
+    if isinstance(token_ids, str | bytes) or not isinstance(token_ids, Sequence | np.ndarray):
+        raise RequestError(f"token ids must be a list of whole numbers, not {type(token_ids).__name__}")
+    if len(token_ids) + reply_room > model.context:
+        raise ContextOverflowError(len(token_ids), model.context)
+    if len(token_ids) + reply_room > model.most_tokens:
+        raise ContextOverflowError(len(token_ids), model.most_tokens, cause=model.shortage(len(token_ids)))
+    if not len(token_ids):
+        raise RequestError("the prompt is empty")
+    top = model.vocabulary - 1
+    return [
+        token if type(token) is int and 0 <= token <= top else check_integer("a token id", token, 0, top)
+        for token in token_ids
+    ]

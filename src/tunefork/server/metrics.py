@@ -1,0 +1,65 @@
+"""What the server counts, for `/metrics` and `/status`. The counts outlive a worker."""
+
+from collections import deque
+from dataclasses import asdict
+from typing import Any
+
+import prometheus_client as prometheus
+
+from tunefork.engine.reply import Reply
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_RECENT = 10
+_SECONDS = (0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.recent = deque[dict[str, Any]](maxlen=_RECENT)
+        self._registry = prometheus.CollectorRegistry()
+        self.requests = self._counter("requests", "Completions, by how they ended", "outcome")
+        self._prompt = self._counter("prompt_tokens", "Prompt tokens, by where their state came from", "source")
+        self._misses = self._counter("cache_departures", "Prompts, by why they left the cached path", "reason")
+        self._generated = self._counter("generated_tokens", "Tokens of finished replies")
+        self._first_token = prometheus.Histogram(
+            "tunefork_first_token_seconds", "From arrival to the first token", buckets=_SECONDS, registry=self._registry
+        )
+
+    def finished(self, reply: Reply) -> None:
+        timings, cache = reply.timings, reply.cache
+        assert timings and cache
+        self.requests.labels(reply.finish_reason).inc()
+        sources = {"memory": cache.reused - cache.from_disk, "disk": cache.from_disk, "computed": timings.prompt_n}
+        for source, count in sources.items():
+            self._prompt.labels(source).inc(count)
+        self._misses.labels(cache.reason).inc()
+        self._generated.inc(timings.predicted_n)
+        self._first_token.observe((timings.queue_ms + timings.prompt_ms) / 1e3)
+        self.recent.append({"prompt_tokens": timings.cache_n + timings.prompt_n, **asdict(cache)})
+
+    def render(self, status: dict[str, Any]) -> bytes:
+        now = prometheus.CollectorRegistry()
+
+        def gauge(name: str, meaning: str, value: float | dict[Any, float], label: str = "") -> None:
+            metric = prometheus.Gauge(f"tunefork_{name}", meaning, [label] if label else [], registry=now)
+            for key, number in value.items() if isinstance(value, dict) else [(None, value)]:
+                (metric.labels(key) if label else metric).set(number)
+
+        gauge("loaded", "Whether the model is loaded", "engine" in status)
+        gauge("power_percent", "The power setting", status["power"])
+        restarts = prometheus.Counter("tunefork_worker_restarts", "Deaths of the engine's process", registry=now)
+        restarts.inc(status["restarts"])
+        if engine := status.get("engine"):
+            gauge("sessions", "Sessions in memory", engine["sessions"], "state")
+            gauge("memory_bytes", "The memory budget and its parts", engine["memory"], "part")
+            gauge("disk_cache_bytes", "The disk tier", engine["disk"], "part")
+            gauge("kv_bytes_per_token", "Without snapshots", engine["bytes_per_token"])
+            gauge(
+                "lru_hit_rate", "Of prompt pages", {x: engine["hit_curve"][x] for x in ("at_limit", "best")}, "capacity"
+            )
+            for name in ("preemptions", "evicted_bytes"):
+                prometheus.Counter(f"tunefork_{name}", "Since the model was loaded", registry=now).inc(engine[name])
+        return prometheus.generate_latest(self._registry) + prometheus.generate_latest(now)
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> prometheus.Counter:
+        return prometheus.Counter(f"tunefork_{name}", meaning, labels, registry=self._registry)

@@ -1,0 +1,164 @@
+"""Keeps the engine in a worker process: restarts it when it dies, and lets it go while nobody needs it."""
+
+import asyncio
+import itertools
+import pickle
+import sys
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any, Literal
+
+from tunefork.engine import wire
+from tunefork.errors import ResourceError, TuneforkError
+from tunefork.progress import say
+
+State = Literal["ok", "unloaded", "loading", "restarting", "stopping"]
+Inbox = asyncio.Queue[Any]
+
+# Not `multiprocessing`, which would run the user's main script again.
+_CHILD = "import sys; sys.path[:] = sys.argv[1:]; from tunefork.engine.worker import main; main()"
+_UNLOAD_AFTER = 3  # times the idle time, and at least `_LEAST_LOADED` seconds
+_LEAST_LOADED, _LONGEST_BACKOFF, _STOPPING_SECONDS = 5.0, 30.0, 30.0
+
+
+class Supervisor:
+    def __init__(self, model: str, options: dict[str, Any]) -> None:
+        self.name, self.options, self.restarts = model, options, 0
+        self.state: State = "loading"
+        self._model, self._numbers = model, itertools.count(wire.LOADED + 1)
+        self._inboxes: dict[int, Inbox] = {}
+        self._unsent: list[bytes] = []  # while no worker is ready
+        self._process: asyncio.subprocess.Process | None = None
+        self._needed, self._last_used = asyncio.Event(), time.monotonic()
+
+    async def start(self) -> None:
+        """The first load's error is the user's to see, and is not retried."""
+        say(await self._load())
+        self._life = asyncio.create_task(self._supervise())
+
+    @asynccontextmanager
+    async def ask(self, command: Literal["complete", "status"], argument: object) -> AsyncIterator[Inbox]:
+        """Yields where the answers arrive. An error is one of them, and the last. Leaving cancels the work."""
+        if self.state == "stopping":
+            raise ResourceError("the server is stopping")
+        number = next(self._numbers)
+        inbox = self._inboxes[number] = Inbox()
+        self._send(number, command, argument)
+        self._needed.set()
+        try:
+            yield inbox
+        finally:
+            if self._inboxes.pop(number, None) is not None:
+                self._send(number, "cancel", None)
+            if command == "complete":
+                self._last_used = time.monotonic()
+
+    def set_power(self, percent: float) -> None:
+        self.options["power"] = percent
+        self._send(0, "power", percent)
+
+    def refuse_all(self) -> None:
+        self._life.cancel()
+        self._fail_all("the server is stopping")
+        self._dismiss("stopping")
+
+    async def stop(self, state: State = "stopping") -> None:
+        self._dismiss(state)
+        if self._process:
+            try:
+                await asyncio.wait_for(self._process.wait(), _STOPPING_SECONDS)
+            except TimeoutError:
+                self._process.kill()
+                await self._process.wait()
+
+    def _dismiss(self, state: State) -> None:
+        """A worker that is ready saves its sessions first. One that is loading takes its input's end as the sign."""
+        if self.state == "ok":
+            self._send(0, "stop", None)
+        elif self.state == "loading" and self._process and self._process.stdin:
+            self._process.stdin.close()
+        self.state = state
+
+    async def _supervise(self) -> None:
+        backoff = 0.0
+        while True:
+            started = time.monotonic()
+            if await self._relay():
+                say(f"Nobody has used {self.name} for a while, so it is unloaded until the next request.")
+                await self.stop("unloaded")
+                await self._reading
+                while not self._inboxes:
+                    self._needed.clear()
+                    await self._needed.wait()
+            else:
+                self.state, self.restarts = "restarting", self.restarts + 1
+                self._fail_all("the engine stopped unexpectedly and is restarting; try again")
+                assert self._process
+                say(f"The engine ended with status {await self._process.wait()}; restarting it.")
+                backoff = _longer(backoff) if time.monotonic() - started < _LEAST_LOADED else 0.0
+                await asyncio.sleep(backoff)
+            while not await self._reload():
+                await asyncio.sleep(backoff := _longer(backoff))
+
+    async def _reload(self) -> bool:
+        try:
+            await self._load()
+        except (TuneforkError, OSError, MemoryError) as error:
+            self.state = "restarting"
+            say(f"The engine cannot start: {error}")
+            self._fail_all(f"the engine cannot start: {error}")
+            return False
+        return True
+
+    async def _load(self) -> str:
+        self.state, pipe = "loading", asyncio.subprocess.PIPE
+        self._process = await asyncio.create_subprocess_exec(
+            sys.executable, "-c", _CHILD, *map(str, sys.path), stdin=pipe, stdout=pipe
+        )
+        assert self._process.stdin
+        self._process.stdin.write(wire.encode((self._model, self.options)))
+        answer = await self._receive()
+        if answer is None or isinstance(answer[1], Exception):
+            self.state, status = "restarting", await self._process.wait()
+            raise answer[1] if answer else ResourceError(f"the engine ended with status {status} while it was loading")
+        self.state, self._last_used, (self.name, summary) = "ok", time.monotonic(), answer[1]
+        self._process.stdin.writelines([*self._unsent, wire.encode((0, "power", self.options["power"]))])
+        self._unsent.clear()
+        return str(summary)
+
+    async def _relay(self) -> bool:
+        """Pass answers on until the worker dies, or has gone unused for long enough. Returns whether it lives."""
+        self._reading = asyncio.create_task(self._pass_answers())
+        patience = max(_UNLOAD_AFTER * self.options["idle"], _LEAST_LOADED)
+        while self._inboxes or time.monotonic() - self._last_used < patience:
+            if (await asyncio.wait([self._reading], timeout=patience / 10))[0]:
+                return False
+        return True
+
+    async def _pass_answers(self) -> None:
+        while answer := await self._receive():
+            if (inbox := self._inboxes.get(answer[0])) is not None:
+                inbox.put_nowait(answer[1])
+
+    async def _receive(self) -> Any:
+        assert self._process and self._process.stdout
+        with suppress(asyncio.IncompleteReadError):
+            length = int.from_bytes(await self._process.stdout.readexactly(wire.LENGTH_BYTES), "little")
+            return pickle.loads(await self._process.stdout.readexactly(length))
+
+    def _send(self, number: int, command: str, argument: object) -> None:
+        message = wire.encode((number, command, argument))
+        if self.state == "ok" and self._process and self._process.stdin:
+            self._process.stdin.write(message)
+        elif command != "power":  # a new worker is told that anyway
+            self._unsent.append(message)
+
+    def _fail_all(self, reason: str) -> None:
+        self._unsent.clear()
+        while self._inboxes:
+            self._inboxes.popitem()[1].put_nowait(ResourceError(reason))
+
+
+def _longer(backoff: float) -> float:
+    return min(max(2 * backoff, 0.25), _LONGEST_BACKOFF)

@@ -1,0 +1,1 @@
+"""Moving cached state between tiers."""

@@ -1,0 +1,91 @@
+"""The files of the disk tier. Each is a run of blocks, written in one sweep and never changed.
+
+    8 bytes   the index's length
+    16 bytes  its checksum
+    index     JSON: the version, the model's key, and each block's node, tokens, kind, size and checksum
+    blocks
+
+A name starts with the model's key. Tokens give the prompt away, so only the user may read any of it.
+"""
+
+import json
+import os
+import secrets
+from array import array
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import xxhash
+
+from tunefork.cache.tree import Block
+from tunefork.platform import memory
+from tunefork.platform.memory import Bytes
+
+_VERSION = 1
+_HEAD_BYTES, _MOST_INDEX_BYTES = 24, 64 << 20
+
+
+@dataclass(eq=False)
+class Stored(Block):
+    checksum: str = ""
+
+
+def write(folder: Path, model: str, blocks: Sequence[tuple[Block, Bytes]]) -> list[Stored]:
+    """There is no fsync: after a power cut, the checksums tell."""
+    entries = [
+        [(block.key or b"").hex(), block.tokens.tobytes().hex(), block.is_state, len(data), _checksum(data)]
+        for block, data in blocks
+    ]
+    index = json.dumps({"version": _VERSION, "model": model, "blocks": entries}).encode()
+    path = folder / f"{model}-{secrets.token_hex(8)}.kv"
+    partial = path.with_suffix(".part")
+    try:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(len(index).to_bytes(8, "little") + xxhash.xxh3_128_digest(index) + index)
+            for _, data in blocks:
+                file.write(data.data)
+        partial.replace(path)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+    memory.drop_cached(path)
+    return _blocks(path, model, index)
+
+
+def read_index(path: Path, model: str) -> list[Stored]:
+    """Nothing, if the file is damaged or of another version."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(_HEAD_BYTES)
+            index = file.read(min(int.from_bytes(head[:8], "little"), _MOST_INDEX_BYTES))
+    except OSError:
+        return []
+    return _blocks(path, model, index) if head[8:] == xxhash.xxh3_128_digest(index) else []
+
+
+def read_block(folder: Path, block: Block, target: Bytes) -> bool:
+    """Whether the block was there, and whole."""
+    assert isinstance(block, Stored) and block.file
+    try:
+        with (folder / block.file).open("rb") as file:
+            file.seek(block.place)
+            return file.readinto(target.data) == len(target) and _checksum(target) == block.checksum
+    except OSError:
+        return False
+
+
+def _blocks(path: Path, model: str, index: bytes) -> list[Stored]:
+    content, blocks, offset = json.loads(index), [], _HEAD_BYTES + len(index)
+    if (content["version"], content["model"]) != (_VERSION, model):
+        return []
+    for key, tokens, is_state, size, checksum in content["blocks"]:
+        ids = array("i", bytes.fromhex(tokens))
+        blocks.append(Stored(is_state, offset, bytes.fromhex(key), ids, path.name, checksum=checksum))
+        offset += size
+    return blocks
+
+
+def _checksum(data: Bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(data.data)

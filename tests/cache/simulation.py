@@ -1,0 +1,138 @@
+"""The scheduler and the cache over a make-believe model, whose state for a prefix is that prefix's hash."""
+
+import itertools
+from collections import Counter
+from dataclasses import dataclass
+
+from tunefork.cache.cache import Cache
+from tunefork.cache.pool import Pool
+from tunefork.cache.tree import Block, Text
+from tunefork.engine.scheduler import Job, Scheduler
+from tunefork.quant.kv import PAGE
+
+ROW_SECONDS, DOUBLING_DEPTH = 0.004, 8000
+
+
+class Memory:
+    def __init__(self, page_bytes):
+        self.page_bytes, self.pages = page_bytes, {}
+
+    def commit(self, page):
+        self.pages.setdefault(page, [0] * PAGE)
+
+    def release(self, pages):
+        for page in pages:
+            del self.pages[page]
+
+    def copy(self, source, target):
+        self.pages[target][:] = self.pages[source]
+
+
+class Disk:
+    """It moves bytes only when told to, so that anything can happen in between."""
+
+    def __init__(self, view):
+        self.view, self.pending, self.contents, self.broken = view, [], {}, False
+
+    def save(self, blocks, ancestors, done):
+        def work():
+            stored = {Block(b.is_state, 0, b.key, b.tokens, "file"): self.view(b).copy() for b in blocks}
+            self.contents |= {} if self.broken else stored
+            done([] if self.broken else list(stored), [])
+
+        self.pending.append(work)
+
+    def load(self, pairs, done):
+        def work():
+            for source, target in pairs:
+                self.view(target)[:] = self.contents.get(source, [-1] * PAGE)
+            done([], [source for source, _ in pairs if source not in self.contents][:1])
+
+        self.pending.append(work)
+
+    def finish(self):
+        while self.pending:
+            self.pending.pop(0)()
+
+
+@dataclass(eq=False)
+class Asked(Job):
+    replies: int = 1
+    outcome: str = ""
+    computed: int = 0
+    first_token_at: float = 0.0
+
+
+def hashes(ids):
+    return list(itertools.accumulate(ids, lambda before, token: hash((before, token)), initial=0))
+
+
+class Simulation:
+    def __init__(self, limit, state_bytes=0, disk=False):
+        """A page is one byte."""
+        self.memory = {False: Memory(1), True: Memory(state_bytes)}
+        self.pool = Pool(self.memory[False], self.memory[True], limit)
+        self.disk = Disk(lambda block: self.memory[block.is_state].pages[block.place])
+        self.cache = Cache(self.pool, self.disk if disk else None, DOUBLING_DEPTH)
+        self.scheduler, self.now = Scheduler(self.cache, 256, ROW_SECONDS / 4, DOUBLING_DEPTH), 0.0
+        self.steps = []  # the seconds of each, and its rows by job
+
+    def ask(self, prompt, replies=1, marks=(), awaits_tool=False):
+        job = Asked(Text(prompt), set(marks), awaits_tool, replies=replies)
+        self.scheduler.add(job, self.now)
+        return job
+
+    def end(self, job, outcome, sound=True):
+        job.outcome = job.outcome or outcome
+        self.scheduler.remove(job, self.now, sound=sound)
+
+    def step(self):
+        turn = self.scheduler.plan(self.now)
+        for job in turn.refused:
+            job.outcome = "refused"
+        assert sum(count for _, count in turn.batch) <= 256
+        for job, count in turn.batch:
+            self._compute(job, count)
+        seconds = 0.01 + sum(count * ROW_SECONDS * (1 + job.done / DOUBLING_DEPTH) for job, count in turn.batch)
+        self.now += seconds
+        self.steps.append((seconds, dict(turn.batch)))
+        self.scheduler.advance(turn.batch, seconds)
+        for job, _ in turn.batch:
+            if not job.left:
+                job.text.ids.append(hashes(job.text.ids)[-1] % 3)
+                job.replies, job.first_token_at = job.replies - 1, job.first_token_at or self.now
+                if not job.replies:
+                    self.end(job, "done")
+
+    def run(self, most_steps=5000):
+        for _ in range(most_steps):
+            self.disk.finish()
+            if not (self.scheduler.running or self.scheduler.waiting):
+                return
+            self.step()
+        raise AssertionError("a request starves")
+
+    def _compute(self, job, count):
+        """Check that all that a step reads is what the job's own tokens would have made."""
+        right, pages = hashes(job.text.ids), [self.memory[False].pages[page.place] for page in job.chain.pages]
+        assert list(itertools.chain(*pages))[: job.done] == right[1 : job.done + 1]
+        for position in range(job.done, job.done + count):
+            assert job.chain.pages[position // PAGE].holders == 1
+            pages[position // PAGE][position % PAGE] = right[position + 1]
+        if self.pool.state_bytes:
+            source, target = (self.memory[True].pages[slot] for slot in job.chain.slots)
+            assert source[0] == right[job.done]
+            target[0] = right[job.done + count]
+        job.computed += count
+
+    def check_books(self):
+        chains = [session.chain for session in self.cache.sessions if session.chain]
+        held = Counter([*(block for chain in chains for block in chain.blocks), *self.cache._moving])
+        assert {job.chain for job in self.scheduler.running} <= set(chains)
+        assert all(block.holders == count for block, count in held.items())
+        assert len({(block.is_state, block.place) for block in held}) == len(held)
+        assert self.pool.size(held) == self.pool.used <= self.pool.limit
+        whole = [
+            (block.key, block.tokens.tobytes()) for block in held if not block.is_state and len(block.tokens) == PAGE
+        ]
+        assert len(set(whole)) == len(whole)

@@ -1,0 +1,200 @@
+"""The scheduler and the cache, without a model."""
+
+import math
+import random
+
+import pytest
+from cache.simulation import Simulation
+
+from tunefork.cache.curve import HitCurve
+from tunefork.cache.tree import Text
+from tunefork.engine.scheduler import MOST_RUNNING, PATIENCE
+from tunefork.quant.kv import PAGE
+
+BOTH_KINDS = pytest.mark.parametrize("state_bytes", [0, 3], ids=["attention", "hybrid"])
+
+
+def text(count, seed=0):
+    return random.Random(seed).choices(range(10, 1000), k=count)
+
+
+def answered(world, prompt, **settings):
+    job = world.ask(prompt, **settings)
+    world.run()
+    assert job.outcome == "done"
+    return job
+
+
+@BOTH_KINDS
+@pytest.mark.parametrize("disk", [False, True])
+@pytest.mark.parametrize("seed", range(12))
+def test_random_admit_fork_cancel_and_evict(state_bytes, disk, seed):
+    rng = random.Random(seed)
+    world, jobs = Simulation(rng.choice([16, 24, 60]), state_bytes, disk), []
+    for _ in range(350):
+        action = rng.choices(["ask", "cancel", "disk", "idle", "damage", "squeeze", "step"], [14, 3, 14, 2, 1, 1, 65])[
+            0
+        ]
+        if action == "ask":
+            stem = list(rng.choice(jobs[-8:]).text.ids) if jobs and rng.random() < 0.85 else text(600, rng.randrange(2))
+            cut = rng.choice([len(stem), len(stem), rng.randint(0, len(stem)), len(stem) // PAGE * PAGE])
+            prompt = (stem[:cut] + rng.choices(range(3), k=rng.choice([0, 1, 40, 300])))[:900] or [1]
+            marks = rng.choices(range(1, len(prompt) + 1), k=rng.randrange(3))
+            jobs.append(world.ask(prompt, rng.choice([1, 3, 20]), marks, rng.random() < 0.5))
+        elif action == "cancel" and jobs:
+            world.end(rng.choice(jobs[-6:]), "cancelled", sound=rng.random() < 0.8)
+        elif action == "disk" and world.disk.pending:
+            world.disk.broken = rng.random() < 0.1
+            world.disk.pending.pop(rng.randrange(len(world.disk.pending)))()
+        elif action == "idle":
+            world.cache.end_sessions(world.now - rng.random(), saving=rng.random() < 0.8)
+            world.cache.save_ahead()
+            world.pool.shed()
+        elif action == "damage" and world.disk.contents:
+            del world.disk.contents[rng.choice(list(world.disk.contents))]
+        elif action == "squeeze":
+            world.pool.capacity = rng.randint(15, world.pool.limit)
+        elif action == "step":
+            world.step()
+        world.check_books()
+    world.run()
+    assert all(job.outcome for job in jobs)
+    assert sum(job.outcome == "done" for job in jobs) > len(jobs) // 2
+    for _ in jobs:
+        world.cache.end_sessions(math.inf)
+        world.disk.finish()
+    world.pool.shed()
+    assert (world.pool.used, len(world.memory[False].pages), len(world.memory[True].pages)) == (0, 0, 1)
+    assert not any(block.in_memory for blocks in world.pool.tree._nodes.values() for block in blocks)
+
+
+@BOTH_KINDS
+def test_a_shared_prefix_is_computed_and_stored_once(state_bytes):
+    world = Simulation(1000, state_bytes)
+    jobs = [world.ask(text(2000) + text(40, seed), 5) for seed in range(1, 7)]
+    world.run()
+    assert [job.report.reused for job in jobs] == [0] + [2000] * 5
+    assert sum(job.computed for job in jobs) == 2000 + 6 * 44
+    assert len(world.memory[False].pages) == 2000 // PAGE + 6
+
+
+def test_a_long_prompt_stalls_nobody():
+    world = Simulation(1000)
+    talker = world.ask(text(50, 1), 10**6)
+    world.step()
+    long = world.ask(text(8000, 2))
+    while long.done < 6000:
+        world.step()
+    asked_at, short = world.now, world.ask(text(100, 3))
+    while not long.outcome:
+        world.step()
+    assert short.first_token_at - asked_at < 1
+    assert all(talker in rows and seconds < 1 for seconds, rows in world.steps[2:])
+    assert len(talker.text) > 8 * sum(long in rows for _, rows in world.steps)
+
+
+def test_short_prompts_cannot_starve_a_long_one():
+    world = Simulation(10**4)
+    long = world.ask(text(3000))
+    for seed in range(1, 120):
+        world.ask(text(200, seed))
+        world.step()
+    assert long.outcome == "done"
+
+
+@BOTH_KINDS
+def test_a_retry_resumes_where_a_cancelled_prompt_was(state_bytes):
+    world = Simulation(100, state_bytes)
+    first = world.ask(text(2000))
+    world.step(), world.step()
+    done = first.done
+    world.end(first, "cancelled")
+    assert answered(world, text(2000)).report.reused == done > 300
+
+
+def test_under_pressure_it_evicts_then_preempts_then_queues_then_refuses():
+    world = Simulation(10)
+    answered(world, text(500, 1))
+    old, young = world.ask(text(500, 2), 700), world.ask(text(500, 3), 200)
+    world.step()
+    assert (world.cache.evicted_bytes, world.scheduler.preemptions, len(world.scheduler.running)) == (2, 0, 2)
+    while not world.scheduler.preemptions:
+        world.step()
+    late = world.ask(text(500, 4))
+    world.step()
+    assert world.scheduler.waiting == [young, late]
+    world.now += PATIENCE
+    world.run()
+    assert (old.outcome, young.outcome, late.outcome) == ("done", "done", "refused")
+
+
+def test_a_crowd_waits_its_turn_however_long():
+    world = Simulation(1000)
+    jobs = [world.ask([seed, 1], 3) for seed in range(MOST_RUNNING + 5)]
+    world.now += 2 * PATIENCE
+    world.run()
+    assert {job.outcome for job in jobs} == {"done"}
+
+
+def test_hybrids_resume_at_marks_and_learn_where_prompts_fork():
+    world, system, task = Simulation(1000, 3), text(700), text(300, 1)
+    answered(world, system + task + text(50, 2), replies=9, marks=[700, 1000])
+    assert answered(world, system + text(300, 3)).report.reused == 700
+    assert answered(world, system + task + text(50, 4)).report.reused == 1000
+    missed, learnt = (answered(world, system[:500] + text(300, seed)).report for seed in (5, 6))
+    assert (missed.reused, missed.left_at, missed.reason, learnt.reused) == (0, 500, "no snapshot", 500)
+
+
+def test_a_long_conversation_keeps_few_snapshots_and_no_old_tails():
+    world, history = Simulation(1000, 3), text(600)
+    for turn in range(30):
+        history = list(answered(world, history + text(70, turn + 1), replies=5, marks=[500]).text.ids)
+    assert world.pool.used == math.ceil(len(history) / PAGE) + 3 * 5
+    assert answered(world, [*history[:500], 1, 2]).report.reused == 500
+
+
+def test_each_request_says_why_it_left_the_cached_path():
+    def report(prompt):
+        found = answered(world, prompt).report
+        return found.left_at, found.reason
+
+    world, first = Simulation(30), text(900)
+    assert report(first) == (0, "new text")
+    assert report(first + text(500, 1)) == (900, "new text")
+    assert report(first + text(100, 1) + text(400, 2)) == (1000, "changed history")
+    assert report(first[:300] + text(300, 3)) == (300, "new text")
+    assert report([*first[:20], 5, *first[21:300], *text(300, 3), 7]) == (20, "changed history")
+    world.cache.end_sessions(math.inf)
+    assert report(first + text(500, 1)) == (0, "evicted")
+
+
+def test_one_off_requests_do_not_push_out_a_conversation():
+    world, history = Simulation(30), text(1200)
+    for turn in range(4):
+        job = answered(world, history + text(50, turn + 1), awaits_tool=True)
+        assert job.report.reused == (len(history) - 1) * bool(turn)
+        history = list(job.text.ids)
+        for seed in range(5):
+            answered(world, text(1000, 100 + 10 * turn + seed))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_curve_is_what_lru_caches_of_each_size_would_do(seed, monkeypatch):
+    monkeypatch.setattr("tunefork.cache.curve._FADING", 1.0)
+    rng, curve, prompts = random.Random(seed), HitCurve(), []
+    for _ in range(80):
+        prompts.append([rng.randrange(3) for _ in range(rng.randint(0, 5))])  # a number for each page
+        curve.use(
+            Text([page for page in prompts[-1] for _ in range(PAGE)] + [9]), PAGE * len(prompts[-1]), counted=True
+        )
+    rates = curve.rates()
+    for capacity in range(len(rates) + 2):
+        kept, hits = [], 0
+        for prompt in prompts:
+            pages = [tuple(prompt[: n + 1]) for n in range(len(prompt))]
+            hits += sum(page in kept for page in pages)
+            kept = (pages + [page for page in kept if page not in pages])[:capacity]
+        assert rates[min(capacity, len(rates) - 1)] == pytest.approx(hits / sum(map(len, prompts)))
+    least = curve.least_capacity(0.4)
+    assert rates[least - 1] < 0.4 <= rates[least]
+    assert curve.least_capacity(0.99) is None

@@ -1,0 +1,43 @@
+"""A real server on loopback, for a test's length."""
+
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import httpx
+import psutil
+from tiny import LLAMA
+
+TUNEFORK = [sys.executable, "-m", "tunefork"]
+KEY = {"Authorization": "Bearer secret"}
+ENDLESS = {"prompt": "Hi", "ignore_eos": True}
+
+
+def command(*options, model=LLAMA):
+    return [*TUNEFORK, "serve", str(model), "--draft", "off", "--context", "4000000", *map(str, options)]
+
+
+@contextmanager
+def serving(*options, model=LLAMA):
+    arguments = command("--port", 0, "--api-key", "secret", *options, model=model)
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = next(line for line in server.stderr if line.startswith("Listening")).split()[-1]
+            with httpx.Client(base_url=url, headers=KEY, timeout=60, trust_env=False) as http:
+                yield server, http
+        finally:
+            server.terminate()
+        log = server.stderr.read()
+        assert "Traceback" not in log, log
+
+
+def workers(server):
+    return psutil.Process(server.pid).children()
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
