@@ -79,7 +79,9 @@ class Cache:
 
     def extend(self, chain: Chain) -> Room:
         """Make room for the chain's next step."""
-        room = self._make_room(chain.missing_bytes) if chain.missing_bytes else Room.READY
+        if chain.complete:
+            return Room.READY
+        room = self._make_room(chain.missing_bytes)
         try:
             if room is Room.READY:
                 chain.reserve()

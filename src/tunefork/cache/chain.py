@@ -41,6 +41,11 @@ class Chain:
         return source, self._state.place
 
     @property
+    def complete(self) -> bool:
+        """Whether it has all that it needs to compute the whole text."""
+        return len(self.text.ids) <= len(self.pages) * PAGE and bool(self._state or not self._pool.state_bytes)
+
+    @property
     def missing_bytes(self) -> int:
         pages = pages_for(len(self.text)) - len(self.pages)
         return pages * self._pool.page_bytes + (self._state is None) * self._pool.state_bytes
@@ -54,14 +59,15 @@ class Chain:
 
     def advance(self, end: int, *, snapshot: bool = False) -> None:
         """A step has computed the tokens up to `end`."""
-        self.publish(end)
-        self._state_at = end
+        if snapshot or end - self.done > 1 or end % PAGE == 0:  # a reply's rows can wait, and Python's time is dear
+            self.publish(end)
+        self.done = self._state_at = end
         if snapshot:
             self._keep_state()
 
     def publish(self, end: int, snapshot: Block | None = None) -> None:
         """The pages are filled up to `end`."""
-        for index in range(self.done // PAGE, pages_for(end)) if end > self.done else ():
+        for index in range(self.done // PAGE, pages_for(end)):
             self.pages[index] = self._pool.publish(self.pages[index], self.text.key(index), self.text.page(index, end))
         self.done = end
         if snapshot:
@@ -76,6 +82,7 @@ class Chain:
 
     def finish(self) -> None:
         """No more steps follow. What was computed stays, and what was only reserved goes."""
+        self.publish(self.done)
         self._keep_state()
         if self._state:
             self._pool.drop(self._state)

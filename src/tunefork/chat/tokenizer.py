@@ -48,6 +48,7 @@ class Tokenizer:
 
     def __init__(self, vocabulary: Vocabulary, checkpoint: Checkpoint) -> None:
         self._pipeline, self._byte_level = vocabulary.pipeline, vocabulary.byte_level
+        self._pieces: dict[int, bytes] = {}
         self._added = self._pipeline.get_added_tokens_decoder()
         if len(self._added) > MAX_ADDED_TOKENS:
             raise ModelError(f"{checkpoint.paths[0]} has more than {MAX_ADDED_TOKENS} control and user-defined tokens")
@@ -109,6 +110,13 @@ class Tokenizer:
 
     def piece(self, token_id: int) -> bytes:
         """The bytes that a token adds to a reply, which may be part of a character."""
+        if token_id not in self._pieces:
+            if not 0 <= token_id < self.size:
+                return b""
+            self._pieces[token_id] = self._spell_out(token_id)
+        return self._pieces[token_id]
+
+    def _spell_out(self, token_id: int) -> bytes:
         spelling = "" if token_id in self._aliases else self.spelling(int(token_id))
         if not self._byte_level:
             byte = _BYTE_PIECE.fullmatch(spelling)

@@ -14,7 +14,7 @@ from tunefork.platform.memory import Bytes
 from tunefork.progress import say
 from tunefork.storage.disk import DiskTier, Work
 
-_LOOK_SECONDS = 0.5
+_LOOK_SECONDS = 1.0
 _SAVING_WHEN_LOW, _SAVING_AT_STOP = 3.0, 20.0  # seconds, after which the rest is dropped
 
 

@@ -27,7 +27,7 @@ class Job(Client):
 
     @property
     def left(self) -> int:
-        return len(self.text) - self.done
+        return len(self.text.ids) - (self.chain.done if self.chain else 0)
 
     @property
     def done(self) -> int:
@@ -82,14 +82,14 @@ class Scheduler:
     def advance(self, batch: list[tuple[Job, int]], seconds: float) -> None:
         """The step is done, and took this long with any rest that follows it."""
         prompts = [job for job, count in batch if count > 1]
-        if sum(count for _, count in batch) >= _ROWS_SHARED and prompts:
+        if prompts and sum(count for _, count in batch) >= _ROWS_SHARED:
             measured = seconds / sum(count * self._weight(job) for job, count in batch)
             self._row_seconds = max(measured, (measured + self._row_seconds) / 2)
         self._owed_to_replies = _DECODE_SHARE * seconds if prompts else self._owed_to_replies - seconds
         for job, count in batch:
             assert job.chain
             job.stepped = True
-            job.chain.advance(job.done + count, snapshot=job.done + count in job.marks)
+            job.chain.advance(end := job.chain.done + count, snapshot=end in job.marks)
 
     def _grow(self, job: Job) -> bool:
         """Under pressure, the cache first evicts. Then the youngest job is preempted, to resume from the cache."""

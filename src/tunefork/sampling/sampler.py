@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,7 +19,9 @@ class Sampler:
         self, settings: Sampling, prompt: Sequence[int], vocabulary: int, suppressed: Collection[int] = ()
     ) -> None:
         self._settings = settings
-        self._seed = secrets.randbits(64) if settings.seed is None else int(settings.seed)
+        seed = secrets.randbits(64) if settings.seed is None else int(settings.seed)
+        temperature = settings.temperature if settings.temperature >= _LEAST_TEMPERATURE else 0.0
+        self._draw = Draw(temperature, max(settings.top_k, 0), settings.top_p, settings.min_p, seed)
         self._penalizing = bool(
             settings.repetition_penalty != 1 or settings.presence_penalty or settings.frequency_penalty
         )
@@ -37,10 +40,9 @@ class Sampler:
                 self._entry(token)["divisor"] = settings.repetition_penalty
 
     def draw(self) -> Draw:
-        settings = self._settings
-        temperature = settings.temperature if settings.temperature >= _LEAST_TEMPERATURE else 0.0
-        adjustments = self._adjustments[: len(self._places)]
-        return Draw(temperature, max(settings.top_k, 0), settings.top_p, settings.min_p, self._seed, adjustments)
+        if len(self._draw.adjustments) != len(self._places):
+            self._draw = replace(self._draw, adjustments=self._adjustments[: len(self._places)])
+        return self._draw
 
     def accept(self, token: int) -> None:
         if self._penalizing:

@@ -11,6 +11,7 @@ from tunefork.platform import memory
 from tunefork.platform.memory import Bytes
 
 _SLAB_BYTES = 32 << 20  # pages come in slabs, so that neighbours are adjacent and huge pages are filled
+_KEPT_TABLES = 128
 
 
 class PageMemory:
@@ -19,12 +20,21 @@ class PageMemory:
         self._slabs: dict[int, Bytes] = {}
         self._per_slab = max(1, _SLAB_BYTES // max(self._stride, 2**16))
         self._addresses = np.zeros(0, np.uint64)  # by page id; 0 if it is not committed
+        self._tables: dict[tuple[int, ...], tuple[NDArray[np.uint64], int]] = {}
 
     def addresses(self, pages: Sequence[int]) -> NDArray[np.uint64]:
         addresses: NDArray[np.uint64] = self._addresses[np.array(pages, np.uint64)]
         if not addresses.all():
             raise IndexError("a page is not committed")
         return addresses
+
+    def table(self, pages: tuple[int, ...]) -> tuple[NDArray[np.uint64], int]:
+        """The pages' addresses, and the address of those. A sequence that is decoding seldom needs new ones."""
+        if pages not in self._tables:
+            if len(self._tables) >= _KEPT_TABLES:
+                self._tables.clear()
+            self._tables[pages] = (addresses := self.addresses(pages)), memory.address(addresses)
+        return self._tables[pages]
 
     def view(self, page: int) -> Bytes:
         return self._slabs[page // self._per_slab][page % self._per_slab * self._stride :][: self.page_bytes]
@@ -47,6 +57,7 @@ class PageMemory:
 
     def release(self, pages: Iterable[int]) -> None:
         """An empty slab is unmapped, which works on every system. In the others, each free stretch is given back."""
+        self._tables.clear()
         self._addresses[freed := np.fromiter(pages, np.int64)] = 0
         for slab in set((freed // self._per_slab).tolist()):
             used = np.flatnonzero(self._addresses[slab * self._per_slab :][: self._per_slab]).tolist()

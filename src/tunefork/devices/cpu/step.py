@@ -82,13 +82,15 @@ class Step:
         needed = -(-segment.end // PAGE) if self._pages.page_bytes else 0
         if len(segment.pages) < needed:
             raise ValueError(f"{segment.end} positions need {needed} pages, not {len(segment.pages)}")
-        return self._borrow(self._pages.addresses(segment.pages[:needed]))
+        table, address = self._pages.table(tuple(segment.pages[:needed]))
+        self._borrowed.append(table)
+        return address
 
     def _slot_addresses(self, segment: Segment) -> list[int]:
         source, target = segment.slots
         if source < 0 or target < 1 or (source == 0) != (segment.start == 0):
             raise ValueError(f"position {segment.start} cannot go from slot {source} to {target}: 0 is the empty state")
-        return list(map(int, self._states.addresses(segment.slots)))
+        return list(map(int, self._states.table(segment.slots)[0]))
 
     def _draw(self, row: int, position: int, draw: Draw) -> tuple[float, ...]:
         adjusted, pointer = len(draw.adjustments), 0
