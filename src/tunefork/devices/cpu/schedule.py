@@ -98,4 +98,4 @@ def _cut(bands: list[_Band]) -> tuple[list[tuple[int, int]], list[tuple[int, ...
                 units.append(own[-1])
         slots += [(slot + n * len(ends), len(ends)) for n in range(band.rows)]
         slot, before = slot + band.rows * len(ends), own if band.short else []
-    return slots, list(map(tuple, units))
+    return slots, sorted(map(tuple, units), key=lambda unit: unit[-1])  # alike units in a row prefetch for each other

@@ -1,8 +1,8 @@
 """The middle of `Attention`: prepared queries against the cache, span by span."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Self
 
 from tunefork.kernels.cpu.heads import EMPTY_PEAK, Heads
@@ -61,11 +61,20 @@ class AttentionKernel(Kernel):
         unit_count, units, rows, queries, states, layer = k.arguments(6)
         heads, head, unit = self.heads, k.item // unit_count.load(I64), k.item % unit_count.load(I64)
         row, row_count, part = (UNIT.get(units, unit, name) for name in ("row", "rows", "part"))
-        last, offset, count = row + row_count - 1, layer.load(I64), row_count * heads.group
-        pages, last_tile = ROW.follow(rows, last, "pages"), ROW.get(rows, last, "position") // TILE
+        offset, count, end_span = layer.load(I64), row_count * heads.group, UNIT.get(units, unit, "end_span")
 
-        def tile_at(first: Value, tile: Index) -> Pointer:
-            return heads.tile(pages, offset, head, (first + tile).min(last_tile))
+        def tiles_of(item: Value, first: Value) -> Callable[[Index], Pointer]:
+            """An item's tiles from `first` on. Its last row's sequence has them all."""
+            head, unit = item // unit_count.load(I64), item % unit_count.load(I64)
+            last = UNIT.get(units, unit, "row") + UNIT.get(units, unit, "rows") - 1
+            pages, last_tile = ROW.follow(rows, last, "pages"), ROW.get(rows, last, "position") // TILE
+            return lambda tile: heads.tile(pages, offset, head, (first + tile).min(last_tile))
+
+        def tiles_after(span: Value) -> Callable[[Index], Pointer]:
+            """What this thread is likely to read next: the unit's next span, or the next item's first."""
+            more, item = span + 1 < end_span, (k.item + 1) % (unit_count.load(I64) * heads.kv_heads)
+            first = more.pick(span + 1, UNIT.get(units, item % unit_count.load(I64), "first_span"))
+            return tiles_of(more.pick(k.item, item), first * SPAN_TILES)
 
         def state(query: Value) -> Pointer:
             slot = ROW.get(rows, row + query // heads.group, "slot") + part
@@ -78,12 +87,12 @@ class AttentionKernel(Kernel):
 
         with k.loop(count) as query:
             heads.clear(k, state(query))
-        with k.loop(UNIT.get(units, unit, "end_span"), start=UNIT.get(units, unit, "first_span")) as index:
+        with k.loop(end_span, start=UNIT.get(units, unit, "first_span")) as index:
             with k.loop(count, step=self.queries) as first:
                 # A register tile that runs past the unit's last query computes on spare rows, and drops them.
                 ranges = [seen((first + n).min(count - 1), index) for n in range(self.queries)]
                 origin = ranges[0][0] & -TILE
-                span = Span(partial(tile_at, origin // TILE), k.scratch, k.scratch + _SPAN_FLOATS)
+                span = Span(tiles_of(k.item, origin // TILE), tiles_after(index), k.scratch, k.scratch + _SPAN_FLOATS)
                 prepared = heads.query(queries, head, row) + first * heads.tiles.query_bytes
                 self._attend(k, span, prepared, [(begin - origin, end - origin) for begin, end in ranges])
                 with k.loop((count - first).min(self.queries)) as n:
@@ -119,7 +128,7 @@ class AttentionKernel(Kernel):
             self._weigh(k, span, tiles, prepared + n * codec.query_bytes, n)
 
         with k.loop(tiles) as tile:
-            ahead = span.tile(SPAN_TILES + tile) if self.ahead else None  # the next span's first keys
+            ahead = span.later(tile) if self.ahead else None
             weights, sums = [row + tile * TILE_FLOATS for row in scores], [row + _SPAN_FLOATS + LINE for row in scores]
             codec.mix(k, span.tile(tile), (used - tile * TILE).min(TILE), weights, sums, ahead)
 

@@ -17,6 +17,7 @@ TILE_FLOATS = 4 * kv.TILE  # bytes of them
 @dataclass(frozen=True)
 class Span:
     tile: Callable[[Index], Pointer]  # by index from the first that is seen; beyond the last tile in use, that tile
+    later: Callable[[Index], Pointer]  # likewise, of the span to prefetch
     scales: Pointer  # the codec's value scales, zero in unused slots
     spare: Pointer  # room for one float a position, for the codec's own use
 

@@ -13,7 +13,7 @@ from tunefork.kernels.cpu.kernel import Kernel, round_up
 from tunefork.kernels.cpu.rows import SPARE_ROWS, block_bytes, load_block, row_stride, store_block
 from tunefork.kernels.cpu.tables import GROUP, GROUPS_START, MOST_ROWS
 from tunefork.lang.builder import Builder, Cell
-from tunefork.lang.values import LINE, VECTOR, Pointer, Value
+from tunefork.lang.values import LINE, VECTOR, Index, Pointer, Value
 from tunefork.ops.nodes import Activation
 from tunefork.quant.activations import BLOCK
 from tunefork.quant.types import TensorType
@@ -122,26 +122,29 @@ class MatMulKernel(Kernel):
     ) -> None:
         """Block by block through all planes, whatever the register tile, so that all their streams keep flowing."""
         step = 1 if self.type.quantized else max(n for n in (1, 2, 4, 8) if self.columns % n == 0)
-        with self._blocks_and_rows(k, self.columns // form.columns, step, count) as (first, row):
-            with k.loop(PLANES, step=self.tiles) as plane:
-                start = strip + first * form.block_bytes + plane * self.matrix.plane_bytes
-                with _held(k, self._cells(sums, row, plane)) as totals:
-                    for block in range(step):
-                        tiles = [
-                            start + (block * form.block_bytes + n * self.matrix.plane_bytes) for n in range(self.tiles)
-                        ]
-                        inputs = self._inputs(x + (first + block) * products.input_bytes(form), row)
-                        ahead = self.ahead if block * form.block_bytes % LINE == 0 else 0
-                        products.accumulate(k, form, tiles, inputs, totals, ahead)
+        blocks = self.columns // form.columns
 
-    @contextmanager
-    def _blocks_and_rows(self, k: Builder, blocks: int, step: int, count: Value) -> Iterator[tuple[Value, Value]]:
-        if self.one_sweep:
-            with k.loop(blocks, step=step) as block, k.loop(count, step=self.rows) as row:
-                yield block, row
-        else:
-            with k.loop(count, step=self.rows) as row, k.loop(blocks, step=step) as block:
-                yield block, row
+        def multiply(first: Value, row: Value, plane: Index, ahead: int) -> None:
+            start = strip + first * form.block_bytes + plane * self.matrix.plane_bytes
+            with _held(k, self._cells(sums, row, plane)) as totals:
+                for block in range(step):
+                    tiles = [
+                        start + (block * form.block_bytes + n * self.matrix.plane_bytes) for n in range(self.tiles)
+                    ]
+                    inputs = self._inputs(x + (first + block) * products.input_bytes(form), row)
+                    products.accumulate(k, form, tiles, inputs, totals, 0 if block * form.block_bytes % LINE else ahead)
+
+        if not self.one_sweep:
+            with k.loop(count, step=self.rows) as row, k.loop(blocks, step=step) as first:
+                with k.loop(PLANES, step=self.tiles) as plane:
+                    multiply(first, row, plane, self.ahead)
+            return
+        with k.loop(blocks, step=step) as first, k.loop(PLANES, step=self.tiles) as plane:
+            for n in range(self.tiles if self.ahead else 0):
+                later = (first + step) * form.block_bytes + (plane + n) * self.matrix.plane_bytes + self.ahead
+                k.prefetch(strip + later, step * form.block_bytes)
+            with k.loop(count, step=self.rows) as row:
+                multiply(first, row, plane, 0)
 
     def _by_panels(
         self, k: Builder, form: IntegerFormat, strip: Pointer, x: Pointer, count: Value, sums: Pointer
@@ -173,7 +176,7 @@ class MatMulKernel(Kernel):
         stride = row_stride(self.columns, self.type.quantized)
         return [x + row * stride + n * stride for n in range(self.rows)]
 
-    def _cells(self, sums: Pointer, row: Value, plane: Value) -> list[list[Cell]]:
+    def _cells(self, sums: Pointer, row: Value, plane: Index) -> list[list[Cell]]:
         corner = sums + row * _SUMS + plane * VECTOR
         return [[Cell(corner + (r * _SUMS + t * VECTOR)) for t in range(self.tiles)] for r in range(self.rows)]
 
