@@ -172,3 +172,62 @@ def test_a_checkpoint_with_a_vision_tower_loads_as_text(tmp_path):
 def test_a_tensor_that_only_some_families_have_is_still_required(tmp_path, family, tensor):
     with pytest.raises(tunefork.ModelError, match=f"{tensor} is missing"):
         tunefork.load(rewritten(tmp_path / "bad.gguf", {}, {f"blk.0.{tensor}": None}, source=DATA / f"{family}.gguf"))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "message"),
+    [
+        ("gemma4", {"attention.sliding_window_pattern": [True]}, "must hold 2 numbers"),
+        ("gemma4", {"attention.head_count_kv": [2, 0]}, "cannot share 0"),
+        ("gemma4", {"attention.head_count_kv": ["a", "b"]}, "must hold 2 numbers"),
+        ("gemma4", {"attention.sliding_window": 2**20}, "sliding_window is"),
+        ("gemma4", {"attention.shared_kv_layers": 1}, "no earlier layer is of its kind"),
+        ("gemma4", {"rope.dimension_count_swa": 8}, "whole heads"),
+        ("gemma4e", {"embedding_length_per_layer_input": 8}, "has shape"),
+        ("lfm2", {"shortconv.l_cache": 4}, "has shape"),
+        ("lfm2", {"attention.sliding_window": 8}, "sliding window"),
+        ("gpt-oss", {"rope.freq_base": 1.0}, "YaRN"),
+    ],
+)
+def test_bad_settings_of_the_other_families_are_refused(tmp_path, family, settings, message):
+    settings = {f"{family.removesuffix('e')}.{key}": value for key, value in settings.items()}
+    with pytest.raises(tunefork.ModelError, match=message):
+        tunefork.load(rewritten(tmp_path / "bad.gguf", settings, source=DATA / f"{family}.gguf"))
+
+
+def reconfigured(family, tmp_path, change):
+    folder = Path(shutil.copytree(DATA / family, tmp_path / family))
+    (folder / "config.json").write_text(json.dumps(change(json.loads((folder / "config.json").read_text()))))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("gemma4", {"layer_types": ["conv", 3]}, "layer_types"),
+        ("gemma4", {"per_layer_config": [1]}, "per_layer_config"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "bidirectional"),
+        ("lfm2moe", {"routed_scaling_factor": 2.5}, "routed_scaling_factor"),
+        ("gpt-oss", {"swiglu_limit": 5}, "swiglu_limit"),
+        ("gpt-oss", {"layer_types": ["full_attention"] * 2}, "in turns"),
+    ],
+)
+def test_configurations_that_would_run_wrongly_are_refused(tmp_path, family, changes, message):
+    with pytest.raises(tunefork.ModelError, match=message):
+        tunefork.load(reconfigured(family, tmp_path, lambda config: config | changes))
+
+
+def test_gemmas_published_layout_with_towers_and_unused_kv_matrices(tmp_path):
+    def published(config):
+        del config["per_layer_config"]
+        return {"model_type": "gemma4", "text_config": config | {"global_head_dim": 32}, "audio_config": {}}
+
+    folder = reconfigured("gemma4e", tmp_path, published)
+    tensors = {
+        x.name.replace("model.", "model.language_model.", 1): dequantize(x.read(), x.type).reshape(x.shape)
+        for x in read_safetensors(folder / "model.safetensors")
+    }
+    extra = ["audio_tower.x", "vision_tower.x", "embed_vision.x", "language_model.layers.4.self_attn.k_proj"]
+    tensors |= {f"model.{name}.weight": np.ones((64, 64), "f") for name in extra}
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    assert np.array_equal(logits(f"{folder}:f32"), logits(f"{DATA / 'gemma4e'}:f32"))

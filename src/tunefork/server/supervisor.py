@@ -94,8 +94,8 @@ class Supervisor:
             else:
                 self.state, self.restarts = "restarting", self.restarts + 1
                 self._fail_all("the engine stopped unexpectedly and is restarting; try again")
-                assert self._process
-                say(f"The engine ended with status {await self._process.wait()}; restarting it.")
+                await self.stop("restarting")
+                say(f"The engine ended with status {self._process and self._process.returncode}; restarting it.")
                 backoff = _longer(backoff) if time.monotonic() - started < _LEAST_LOADED else 0.0
                 await asyncio.sleep(backoff)
             while not await self._reload():
