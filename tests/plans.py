@@ -26,6 +26,7 @@ def stored(weight):
     return random_rows(weight.type, math.prod(weight.shape[:-1]), weight.shape[-1], rng)
 
 
+@functools.lru_cache(8)
 def floats(weight):
     return dequantize(stored(weight), weight.type).reshape(weight.shape)
 

@@ -192,7 +192,7 @@ def test_refuses_shards_that_do_not_belong_together(split, tmp_path):
     shards[1].write_bytes(second.replace(string("Q8_0"), string("Q4_0")))
     assert "'Q4_0' appears twice" in refusal(shards[0])
     shards[1].write_bytes(second[:8] + struct.pack("<Q", 0) + second[16:])
-    assert "they hold 10 tensors, not 16" in refusal(shards[0])
+    assert "they hold 11 tensors, not 17" in refusal(shards[0])
     assert "needs a name like" in refusal(shards[0].rename(tmp_path / "renamed.gguf"))
 
 
