@@ -13,17 +13,18 @@ import platformdirs
 
 from tunefork.errors import ResourceError
 
-Folder = Literal["models", "packed", "kernels", "profiles", "cache"]
+Folder = Literal["models", "packed", "kernels", "profiles", "cache", "installed", "logs", "connections"]
 
+_PRIVATE = ("cache", "connections")  # they hold prompts and keys
 _ABANDONED_AFTER_SECONDS = 3600
 
 
 def folder(name: Folder) -> Path:
-    """One of tunefork's folders, created on demand. All of them can be rebuilt."""
-    path = Path(os.environ.get("TUNEFORK_HOME") or platformdirs.user_cache_dir("tunefork", appauthor=False))
-    path = path.expanduser() / name
+    """One of tunefork's folders, created on demand. All can be rebuilt, but for the backups in `connections`."""
+    default = platformdirs.user_data_dir if name == "connections" else platformdirs.user_cache_dir
+    path = Path(os.environ.get("TUNEFORK_HOME") or default("tunefork", appauthor=False)).expanduser() / name
     try:
-        path.mkdir(0o700 if name == "cache" else 0o777, parents=True, exist_ok=True)  # that one holds prompts
+        path.mkdir(0o700 if name in _PRIVATE else 0o777, parents=True, exist_ok=True)
     except OSError as error:
         raise ResourceError(f"cannot create {path}: {error.strerror}. Set TUNEFORK_HOME to another folder.") from None
     return path

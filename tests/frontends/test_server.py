@@ -83,7 +83,7 @@ def test_requests_that_arrive_together_get_their_own_replies(client):
         pytest.param(b"[" * 100_000, "not valid JSON", id="deep"),
         (b"[]", "a JSON object"),
         (b'{"prompt": "Hi", "temperature": NaN}', "temperature"),
-        ({}, "prompt: Field required"),
+        ({}, "prompt must be"),
         ({"prompt": 5}, "prompt must be"),
         ({"prompt": []}, "empty"),
         ({"prompt": [260], "stream": True}, "from 0 to 259"),
@@ -94,7 +94,7 @@ def test_requests_that_arrive_together_get_their_own_replies(client):
         ({"prompt": "Hi", "logit_bias": {"x": 1}}, "logit_bias"),
         ({"prompt": "Hi", "stop": {"a": 1}}, "stop"),
         ({"prompt": "Hi", "n": 2}, "n is not supported"),
-        ({"prompt": "Hi", "logprobs": 0}, "logprobs is not supported"),
+        ({"prompt": "Hi", "logprobs": 21}, "logprobs"),
     ],
 )
 def test_bad_requests_get_400(http, body, message):

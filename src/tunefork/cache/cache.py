@@ -100,6 +100,8 @@ class Cache:
         chain.thin(client.marks)
         self.curve.use(client.text, chain.done, counted=False)
         session.running, session.last_used, session.computed = False, now, max(chain.done, session.computed)
+        if client.awaits_tool:  # the reply may have turned out to be a call
+            session.visit.await_tool()
         session.saved = self._disk is None or chain.done < LEAST_SAVED
         session.chain = chain if chain.done else None
 

@@ -32,6 +32,9 @@ class Visit:
     time: int
     returned: int | None = None
 
+    def await_tool(self) -> None:
+        self.kind = {Kind.FIRST: Kind.FIRST_CALL, Kind.CONVERSATION: Kind.CALL}.get(self.kind, self.kind)
+
 
 class Forecast:
     def __init__(self) -> None:

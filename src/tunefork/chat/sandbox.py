@@ -1,6 +1,7 @@
 """The Jinja dialect that publishers write chat templates in. Templates come with models, so they run sandboxed."""
 
 import json
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -20,6 +21,7 @@ class SandboxedTemplate:
         """Compile a template. `title` is what messages call it."""
         if len(source) > MAX_TEMPLATE_LENGTH:
             raise RequestError(f"{title} is longer than the limit of {MAX_TEMPLATE_LENGTH} characters")
+        self.source = source
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
@@ -33,7 +35,7 @@ class SandboxedTemplate:
             line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
             raise RequestError(f"{title} is not valid Jinja{line}: {_one_line(error)}") from None
 
-    def render(self, **variables: Any) -> str:
+    def render(self, variables: Mapping[str, Any]) -> str:
         pieces, length = [], 0
         try:
             for piece in self._template.generate(variables):

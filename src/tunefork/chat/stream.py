@@ -23,32 +23,34 @@ class TextStream:
         self._tokenizer = tokenizer
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
-        self.stopped = False
+        self.stopped, self.stop_string = False, ""
 
     def push(self, token_id: int) -> str:
         """Add a token, and return the text that has become final."""
-        return self._release(self._decoder.decode(self._tokenizer.piece(token_id)))
+        return self.release(self._decoder.decode(self._tokenizer.piece(token_id)))
 
     def flush(self) -> str:
         """End the reply, and return what was held back."""
-        text = self._release(self._decoder.decode(b"", final=True)) + self._held
+        text = self.release(self._decoder.decode(b"", final=True)) + self._held
         self._held = ""
         return text
 
-    def _release(self, new_text: str) -> str:
+    def release(self, new_text: str) -> str:
+        """Like `push`, for text that is decoded already."""
         if self.stopped:
             return ""
         text = self._held + new_text
         matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if matches:
-            self.stopped, self._held = True, ""
-            return text[: min(matches)[1]]
-        final = min((_start_of_unfinished(stop, text) for stop in self._stops), default=len(text))
+            end, start = min(matches)
+            self.stopped, self.stop_string, self._held = True, text[start:end], ""
+            return text[:start]
+        final = min((start_of_unfinished(stop, text) for stop in self._stops), default=len(text))
         self._held = text[final:]
         return text[:final]
 
 
-def _start_of_unfinished(stop: str, text: str) -> int:
+def start_of_unfinished(stop: str, text: str) -> int:
     """The first position from which the rest of `text` is a beginning of `stop`."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):

@@ -2,11 +2,13 @@
 
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from tunefork.chat.sandbox import MAX_TEMPLATE_LENGTH, SandboxedTemplate
+from tunefork.chat.stretches import Stretches
 from tunefork.chat.tokenizer import Tokenizer
 from tunefork.errors import RequestError
 from tunefork.weights.checkpoint import Checkpoint
@@ -14,14 +16,24 @@ from tunefork.weights.checkpoint import Checkpoint
 TEMPLATE_KEY = "tokenizer.chat_template"
 TOOL_TEMPLATE_KEY = "tokenizer.chat_template.tool_use"
 MAX_NESTING = 128
+_MOST_FORKS = 4
 
 # Some templates build a control token from the role, so roles are not free text.
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _TOKEN_VARIABLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _SECRET = str(10**24 + secrets.randbelow(10**24))
 _MASKED = re.compile(_SECRET + "[0-9]{9}")
+_PIN = _SECRET + "9" * 9  # marks a message's place in the prompt
+_HEADER_LENGTH, _HEADER_TOKENS = 12, 4  # text between a turn's control tokens, such as a role; and how many of those
 
 Json = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    forks: list[int]  # before the first user message, before and after the last, and before the reply's header
+    ending: str
 
 
 class ChatTemplate:
@@ -43,7 +55,7 @@ class ChatTemplate:
     def __init__(
         self, tokenizer: Tokenizer, tokens: Mapping[str, str], template: SandboxedTemplate | str, for_tools: str = ""
     ) -> None:
-        self._tokenizer, self._tokens = tokenizer, tokens
+        self._tokenizer, self._tokens, self._stretches = tokenizer, tokens, Stretches(tokenizer)
         self._templates = {False: template, True: for_tools or template}  # by whether there are tools
         self._control_starts = {name[:end] for name in tokenizer.controls for end in range(1, len(name))}
 
@@ -53,25 +65,43 @@ class ChatTemplate:
             raise RequestError("messages must be a list of at least one message")
         if tools and not (isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)):
             raise RequestError("tools must be a list of objects")
-        template = self._compiled(with_tools=bool(tools))
-        if tools and "tools" not in template.variables:
+        if tools and "tools" not in self._compiled(with_tools=True).variables:
             raise RequestError(
                 "this model's chat template has no place for tools. Leave them out, or give one with --chat-template."
             )
+        return self.prompt([_checked(message, index) for index, message in enumerate(messages)], tools).ids
 
-        mask = _Mask(self._tokenizer, self._control_starts)
-        prompt = template.render(
-            messages=[mask.message(_checked(message, index)) for index, message in enumerate(messages)],
-            tools=mask.value(tools or None),
-            documents=None,
-            add_generation_prompt=True,
-            **self._tokens,
-        )
-        parts = self._tokenizer.split_controls(prompt)
-        ids = self._tokenizer.encode_parts(mask.remove(part) if isinstance(part, str) else part for part in parts)
+    def prompt(
+        self,
+        messages: Sequence[Json],
+        tools: Sequence[Json] | None,
+        switches: Json | None = None,
+        markers: Collection[str] = (),
+    ) -> Prompt:
+        """`markers` are further tokens that only the template may make."""
+        mask = _Mask(self._tokenizer, self._control_starts, markers)
+        masked = [mask.message(message) for message in messages]
+        users = [message for message in masked if message["role"] == "user" and message["content"].strip()]
+        for message in users[:1] + users[1:][-1:]:
+            end = len(message["content"].rstrip())
+            message["content"] = message["content"][:end] + _PIN + message["content"][end:]
+        text = self.render(masked, mask.value(tools or None), mask.value(switches or {}))
+
+        parts = self._tokenizer.split_controls(text)  # stretches, with a control token between each two
+        pinned = [index for index, part in enumerate(parts) if isinstance(part, str) and _PIN in part]
+        parts = [mask.remove(part.replace(_PIN, "")) if isinstance(part, str) else part for part in parts]
+        ids, starts = self._stretches.encode(parts)
         if not ids:
             raise RequestError("the chat template made an empty prompt of the conversation")
-        return ids
+        places = [_turn_start(parts, index) for index in (*pinned, len(parts) - 1)] + [n + 1 for n in pinned[-1:]]
+        return Prompt(ids, sorted({starts[place] for place in places[-_MOST_FORKS:]} - {0, len(ids)}), text[-200:])
+
+    def render(self, messages: Sequence[Json], tools: Sequence[Json] | None, switches: Json) -> str:
+        fixed = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": True}
+        return self._compiled(with_tools=bool(tools)).render({**switches, **fixed, **self._tokens})
+
+    def source(self, *, with_tools: bool) -> str:
+        return self._compiled(with_tools).source
 
     def _compiled(self, with_tools: bool) -> SandboxedTemplate:
         template = self._templates[with_tools]
@@ -91,12 +121,13 @@ class _Mask:
     Each becomes a secret number and an index. Digits pass unchanged through trimming, case changes and JSON.
     """
 
-    def __init__(self, tokenizer: Tokenizer, control_starts: set[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, control_starts: set[str], markers: Collection[str]) -> None:
+        self._markers = {marker: marker[0] + tokenizer.seam + marker[1:] for marker in markers}
         self._tokenizer, self._control_starts = tokenizer, control_starts
         self._longest = max(map(len, tokenizer.controls), default=0)
         self._hidden: dict[str, str] = {}
 
-    def message(self, message: Json) -> Json:
+    def message(self, message: Json) -> dict[str, Any]:
         """Also hide half a spelling at the end of the content, which the next message could complete."""
         masked: dict[str, Any] = self.value(message)
         content = masked["content"]
@@ -112,7 +143,10 @@ class _Mask:
             raise RequestError(f"messages and tools can be nested at most {MAX_NESTING} levels deep")
         if isinstance(value, str):
             parts = self._tokenizer.split_controls(value)
-            return "".join(p if isinstance(p, str) else self._hide(self._tokenizer.spelling(p)) for p in parts)
+            value = "".join(p if isinstance(p, str) else self._hide(self._tokenizer.spelling(p)) for p in parts)
+            for marker, broken in self._markers.items():
+                value = value.replace(marker, self._hide(broken)) if marker in value else value
+            return value
         if isinstance(value, Mapping):
             return {self.value(str(key)): self.value(item, depth + 1) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -128,6 +162,15 @@ class _Mask:
         number = f"{_SECRET}{len(self._hidden):09}"
         self._hidden[number] = text
         return number
+
+
+def _turn_start(parts: Sequence[str | int], stretch: int) -> int:
+    """The index of the control token with which the turn before a stretch ends."""
+    for _ in range(_HEADER_TOKENS):
+        stretch -= 2
+        if stretch < 0 or len(str(parts[stretch])) > _HEADER_LENGTH:
+            break
+    return max(stretch + 1, 0)
 
 
 def _checked(message: object, index: int) -> Json:

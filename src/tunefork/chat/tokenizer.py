@@ -41,6 +41,7 @@ class Tokenizer:
     stop_ids: frozenset[int]  # the tokens that end a reply
     suppressed_ids: frozenset[int]  # those that its publisher keeps out of replies
     controls: dict[str, int]  # each control token's spelling and id
+    seam: str  # a secret spelling that yields no token, and that no token reaches across
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
@@ -59,7 +60,9 @@ class Tokenizer:
         self.controls |= {name: token_id for name, token_id in endings.items() if token_id is not None}
         longest_first = sorted(self.controls, key=len, reverse=True)
         self._control_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self.seam = f"\0{secrets.token_hex(12)}"
         self._aliases = self._alias_controls()
+        self._seam_id = self._pipeline.token_to_id(self.seam)
         self._aliased_ids = {self._pipeline.token_to_id(alias): token_id for token_id, alias in self._aliases.items()}
         if any(self._pipeline.model.id_to_token(alias_id) is not None for alias_id in self._aliased_ids):
             raise ModelError(f"the tokenizer in {checkpoint.paths[0]} is damaged: its token ids have gaps")
@@ -77,7 +80,7 @@ class Tokenizer:
             self._prefix = [checkpoint.setting("tokenizer.ggml.bos_token_id", int, None if self._byte_level else 1)]
             if not self._is_id(self._prefix[0]):
                 raise ModelError(f"{checkpoint.paths[0]} is damaged: its BOS token is outside the vocabulary")
-        self._adds_space = b"".join(map(self.piece, self.encode("a"))).startswith(b" ")
+        self.adds_space = b"".join(map(self.piece, self.encode("a"))).startswith(b" ")
 
     def encode(self, text: str) -> list[int]:
         """Plain text to ids: no BOS, and the spelling of a control token stays text."""
@@ -90,19 +93,29 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         """The text of some ids. Control tokens and ids outside the vocabulary have none."""
         text = b"".join(map(self.piece, ids)).decode("utf-8", "replace")
-        return text.removeprefix(" ") if self._adds_space else text
+        return text.removeprefix(" ") if self.adds_space else text
+
+    @property
+    def added(self) -> dict[str, int]:
+        """The tokens that are matched whole before any merge, control tokens among them."""
+        return {token.content: token_id for token_id, token in self._added.items()} | self.controls
 
     def split_controls(self, text: str) -> list[str | int]:
         """Cut text into plain stretches and the ids of the control tokens that it spells."""
         parts = self._control_pattern.split(text)
         return [self.controls[part] if index % 2 else part for index, part in enumerate(parts)]
 
+    def until_stop(self, text: str) -> str:
+        """Up to the first spelling of a token that ends a reply."""
+        ends = [text.find(spelling) for spelling in map(self.spelling, self.stop_ids) if spelling and spelling in text]
+        return text[: min(ends, default=len(text))]
+
     def encode_parts(self, parts: Iterable[str | int]) -> list[int]:
         """Encode plain stretches and control ids as one text, since a stretch's ids can depend on its place."""
         text = "".join(self._aliases[part] if isinstance(part, int) else part for part in parts)
         text = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")  # no lone surrogates
         ids = self._pipeline.encode(text, add_special_tokens=False).ids
-        return [self._aliased_ids.get(token_id, token_id) for token_id in ids]
+        return [self._aliased_ids.get(token_id, token_id) for token_id in ids if token_id != self._seam_id]
 
     def spelling(self, token_id: object) -> str:
         """A token as the vocabulary writes it; empty for anything that is not one of its ids."""
@@ -136,7 +149,7 @@ class Tokenizer:
                 AddedToken(aliases[token_id], lstrip=original.lstrip, rstrip=original.rstrip, normalized=False)
             )
         self._pipeline.add_special_tokens([AddedToken(name, special=True, normalized=False) for name in self.controls])
-        self._pipeline.add_tokens(tokens)
+        self._pipeline.add_tokens([*tokens, AddedToken(self.seam, normalized=False)])
         self._pipeline.encode_special_tokens = True
         return aliases
 

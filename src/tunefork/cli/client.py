@@ -11,11 +11,20 @@ from tunefork.errors import RequestError, ResourceError
 _SECONDS = 60  # a server answers between steps
 
 
-def call(url: str, api_key: str | None, method: str, path: str, body: object = None) -> Any:
-    """Neither a proxy nor a redirect is followed, so that the key goes only to the address that the user gave."""
-    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+class NoServerError(ResourceError):
+    """Nothing listens at the address."""
+
+
+def origin(url: str) -> str:
+    base = (url if "://" in url else f"http://{url}").strip().rstrip("/").removesuffix("/v1")
     if not base.lower().startswith(("http://", "https://")):
         raise RequestError(f"--url must start with http:// or https://, not {url!r:.80}")
+    return base
+
+
+def call(url: str, api_key: str | None, method: str, path: str, body: object = None) -> Any:
+    """Neither a proxy nor a redirect is followed, so that the key goes only to the address that the user gave."""
+    base = origin(url)
     opener = urllib.request.OpenerDirector()
     for handler in (urllib.request.HTTPHandler(), urllib.request.HTTPSHandler()):
         opener.add_handler(handler)
@@ -27,10 +36,10 @@ def call(url: str, api_key: str | None, method: str, path: str, body: object = N
             status, content = response.status, response.read()
     except (OSError, HTTPException, ValueError) as error:
         cause = getattr(error, "reason", None) or type(error).__name__
-        raise ResourceError(f"no server answers at {base}: {cause}. Start one with `tunefork serve`.") from None
+        raise NoServerError(f"no server answers at {base}: {cause}. Start one with `tunefork serve`.") from None
     with suppress(ValueError, LookupError, TypeError):
         answer = json.loads(content)
-        if status == 200 and ("power" in answer or "percent" in answer):
+        if status == 200 and response.headers["Server"] == "tunefork":
             return answer
         fault = f"the server at {base} answered {status}: {answer['error']['message']:.300}"
         raise ResourceError(fault)

@@ -31,6 +31,10 @@ DiskCache = Annotated[str, typer.Option(metavar="SIZE|off", help="The most that 
 Power = Annotated[float, typer.Option(metavar="PERCENT", help="Work for only this share of the time.")]
 Url = Annotated[str, typer.Option(help="The server's address.")]
 Key = Annotated[str | None, typer.Option(envvar="TUNEFORK_API_KEY", help="The server's bearer token.")]
+AgentName = Annotated[
+    str, typer.Argument(metavar="AGENT", help="pi, opencode, hermes, openclaw, codex, claude-code, oh-my-pi or cline.")
+]
+ModelOption = Annotated[str | None, typer.Option(help="By default the server's, or the only one that has run here.")]
 LOCAL_URL = "http://127.0.0.1:7440"
 
 
@@ -96,6 +100,7 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 7440,
     api_key: Annotated[str | None, typer.Option(envvar="TUNEFORK_API_KEY", help="Require this bearer token.")] = None,
     idle: Annotated[float, typer.Option(metavar="SECONDS", help="After this, a session moves to disk.")] = 600,
+    background: Annotated[bool, typer.Option("--background", help="Return once it is ready, and go on.")] = False,
     device: Device = "auto",
     threads: Threads = None,
     context: Context = None,
@@ -111,7 +116,15 @@ def serve(
 
     options = {"device": device, "threads": threads, "context": context, "kv": kv, "draft": draft}
     options |= {"chat_template": chat_template, "memory": memory, "disk_cache": disk_cache}
-    with listening.bind(host, port) as listener:
+    if background:
+        from tunefork.cli.background import start
+
+        given = {**options, "power": power, "idle": idle, "host": host, "port": port}
+        start(
+            [*(f"--{name.replace('_', '-')}={x}" for name, x in given.items() if x is not None), "--", model], api_key
+        )
+        return
+    with listening.bind(host, port, api_key) as listener:
         listening.serve(model, {**options, "power": power, "idle": idle}, listener, api_key)
 
 
@@ -136,6 +149,45 @@ def set_power(percent: Annotated[float, typer.Argument()], url: Url = LOCAL_URL,
 
     call(url, api_key, "PUT", "/power", {"percent": percent})
     say(f"Power is {percent:g}%.")
+
+
+@app.command()
+def stop(url: Url = LOCAL_URL, api_key: Key = None) -> None:
+    """Stop a running server, which first saves its sessions to disk."""
+    from tunefork.cli.client import call
+
+    call(url, api_key, "PUT", "/stop")
+    say("The server is stopping.")
+
+
+@app.command()
+def connect(agent: AgentName, model: ModelOption = None, url: Url = LOCAL_URL, api_key: Key = None) -> None:
+    """Point an agent's saved settings at the server."""
+    from tunefork.cli import agents
+
+    agents.connect(agent, model, url, api_key)
+
+
+@app.command()
+def disconnect(agent: AgentName) -> None:
+    """Undo `connect`."""
+    from tunefork.cli import agents
+
+    agents.disconnect(agent)
+
+
+@app.command()
+def launch(
+    agent: AgentName,
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[-- AGENT_ARGS]", help="For the agent.")] = None,
+    model: ModelOption = None,
+    url: Url = LOCAL_URL,
+    api_key: Key = None,
+) -> None:
+    """Run an agent on a local model, starting the server if none runs."""
+    from tunefork.cli import agents
+
+    raise typer.Exit(agents.launch(agent, model, url, api_key, arguments or ()))
 
 
 cache = typer.Typer(no_args_is_help=True, rich_markup_mode=None)

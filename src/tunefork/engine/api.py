@@ -4,22 +4,18 @@ import os
 import queue
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
-from tunefork.engine.loading import LoadedModel, load_model
+from tunefork.engine.loading import load_model
 from tunefork.engine.options import Options
+from tunefork.engine.preparing import check_length, generation, record
 from tunefork.engine.reply import Reply
-from tunefork.engine.requests import Event, Request
+from tunefork.engine.requests import Event
 from tunefork.engine.runner import Runner
-from tunefork.engine.tasks import Generation, Scoring, Task
-from tunefork.errors import ContextOverflowError, RequestError
+from tunefork.engine.tasks import Scoring, Task
+from tunefork.errors import RequestError
 from tunefork.quant.kv import Floats
-from tunefork.sampling.settings import Sampling
 
-T = TypeVar("T", Options, Sampling)
-
-_MOST_CHARACTERS_A_TOKEN = 64  # far above any real text; what is longer is refused without being tokenized
 _MOST_UNREAD = 32  # steps that a stream gets ahead of its reader
 
 
@@ -52,7 +48,9 @@ class Engine:
         **sampling: Any,
     ) -> Reply:
         """Continue a text or a list of token ids. With `stream`, the work starts when the reply is iterated."""
-        task = generation(self._open().model, prompt, max_tokens, stop, ignore_eos, stream, **sampling)
+        task = generation(
+            self._open().model, prompt, sampling, max_tokens=max_tokens, stop=stop, ignore_eos=ignore_eos, stream=stream
+        )
         reply = Reply(self._events(task))
         if not stream:
             list(reply)
@@ -67,7 +65,7 @@ class Engine:
     ) -> Reply:
         """Answer a conversation, rendered by the model's own template. The settings are those of `complete`."""
         if isinstance(messages, Sequence):
-            _check_length(self.context, sum(len(str(m.get("content"))) for m in messages if isinstance(m, Mapping)))
+            check_length(self.context, sum(len(str(m.get("content"))) for m in messages if isinstance(m, Mapping)))
         return self.complete(self._open().model.template.encode(messages, tools), **settings)
 
     def close(self) -> None:
@@ -115,36 +113,5 @@ def load(model: str | os.PathLike[str], **options: Any) -> Engine:
 
 
 def start(model: str | os.PathLike[str], options: dict[str, Any]) -> Runner:
-    checked = _record(Options, options)
+    checked = record(Options, options)
     return Runner(load_model(model, checked), checked)
-
-
-def generation(
-    model: LoadedModel,
-    prompt: str | Sequence[int],
-    max_tokens: int | None,
-    stop: str | Sequence[str] | None,
-    ignore_eos: bool,
-    stream: bool,
-    **sampling: Any,
-) -> Generation:
-    if isinstance(prompt, str):
-        _check_length(model.context, len(prompt))
-        prompt = model.tokenizer.encode_prompt(prompt)
-    stops = [stop] if isinstance(stop, str) else stop or ()
-    if not isinstance(stops, Sequence) or not all(isinstance(text, str) for text in stops):
-        raise RequestError("stop must be a string or a list of strings")
-    return Generation(model, Request(prompt, max_tokens, _record(Sampling, sampling), stops, ignore_eos, stream))
-
-
-def _check_length(context: int, characters: int) -> None:
-    if characters > max(2**20, _MOST_CHARACTERS_A_TOKEN * context):
-        raise ContextOverflowError(characters, context, "characters")
-
-
-def _record(kind: type[T], values: dict[str, Any]) -> T:
-    """None means the default."""
-    known = [field.name for field in fields(kind)]
-    if unknown := values.keys() - known:
-        raise RequestError(f"unknown option {min(unknown)!r}; the options are {', '.join(known)}")
-    return kind(**{name: value for name, value in values.items() if value is not None})

@@ -3,10 +3,13 @@
 import hashlib
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tunefork import devices, models, ops
 from tunefork.cache.pool import Pool
+from tunefork.chat.prompter import Prompter
 from tunefork.chat.template import ChatTemplate
 from tunefork.chat.tokenizer import Tokenizer
 from tunefork.devices.cpu.code import generator_digest, source_digest
@@ -17,6 +20,7 @@ from tunefork.engine.budget import Budget
 from tunefork.engine.options import Options
 from tunefork.engine.scheduler import MOST_RUNNING
 from tunefork.hardware import cpu
+from tunefork.library import installed
 from tunefork.library.resolve import resolve_model
 from tunefork.models import build_model
 from tunefork.ops import passes
@@ -25,9 +29,13 @@ from tunefork.ops.nodes import Sample
 from tunefork.ops.plan import Plan
 from tunefork.progress import format_bytes, say
 from tunefork.quant.kv import CODECS
+from tunefork.sampling.settings import published_defaults
 from tunefork.tuning.profile import Profile
 from tunefork.tuning.tuner import tuned_profile
 from tunefork.weights.gguf_file import read_gguf
+
+if TYPE_CHECKING:
+    from tunefork.sampling.grammars import Grammars
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,21 @@ class LoadedModel:
     budget: Budget
     pool: Pool
     state_key: str  # of all that affects cached bytes
+    sampling_defaults: dict[str, float]
+
+    @cached_property
+    def prompter(self) -> Prompter:
+        return Prompter(self.template, self.tokenizer)
+
+    @cached_property
+    def grammars(self) -> "Grammars":
+        from tunefork.sampling.grammars import Grammars
+
+        return Grammars(self.prompter, self.tokenizer, self.vocabulary)
+
+    @property
+    def window(self) -> int:
+        return min(self.context, self.most_tokens)
 
     @property
     def most_tokens(self) -> int:
@@ -91,4 +114,7 @@ def load_model(name: str | os.PathLike[str], options: Options, *, tune_again: bo
     causes = checkpoint.identity, codec, team.target, generator_digest(), source_digest(devices, models, ops)
     state_key = hashlib.sha256(repr(causes).encode()).hexdigest()[:24]
     parts = tokenizer, template, profile, executor, team, Costs.of(plan), budget, pool, state_key
-    return LoadedModel(resolved.name, summary, context, model.logits.width, *parts)
+    installed.note(installed.Installed(resolved.name, str(resolved.path.absolute()), model.context))
+    return LoadedModel(
+        resolved.name, summary, context, model.logits.width, *parts, published_defaults(checkpoint.metadata)
+    )

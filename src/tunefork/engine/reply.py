@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Iterator
 
 from tunefork.cache.report import CacheReport
-from tunefork.engine.requests import Admitted, Event, Finished, Timings
+from tunefork.chat.conversation import Text
+from tunefork.engine.requests import Admitted, Event, Finished, Stepped, Timings
 
 
 class Reply:
     """A reply, finished or on its way. Iterating yields its text in pieces, as they are generated."""
 
-    def __init__(self, events: Iterable[Event] = ()) -> None:
+    def __init__(self, events: Iterable[Event]) -> None:
         self._events, self._pieces = iter(events), list[str]()
         self.tokens: list[int] = []
         self.finish_reason: str | None = None  # "stop" or "length", once it is finished
@@ -29,16 +30,12 @@ class Reply:
 
     def steps(self) -> Iterator[str]:
         """Like iterating, but steps that add no text yield an empty piece, so that a long prompt can be given up."""
-        return (gather(self, event) for event in self._events if not isinstance(event, Admitted))
+        return (self._gather(event) for event in self._events if not isinstance(event, Admitted))
 
-
-def gather(reply: Reply, event: Event) -> str:
-    """Add an event to a reply. Returns its text."""
-    if isinstance(event, Admitted):
-        return ""
-    if isinstance(event, Finished):
-        reply.finish_reason, reply.timings, reply.cache = event.reason, event.timings, event.cache
-    elif event.token is not None:
-        reply.tokens.append(event.token)
-    reply._pieces.append(event.text)
-    return event.text
+    def _gather(self, event: Stepped | Finished) -> str:
+        if isinstance(event, Finished):
+            self.finish_reason, self.timings, self.cache = event.reason, event.timings, event.cache
+        elif event.token is not None:
+            self.tokens.append(event.token)
+        self._pieces.append("".join(part.text for part in event.parts if isinstance(part, Text)))
+        return self._pieces[-1]

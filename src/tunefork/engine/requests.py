@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tunefork.cache.report import CacheReport
+from tunefork.chat.conversation import Part
 from tunefork.sampling.settings import Sampling
 
-MOST_SNAPSHOTS = 8
+MOST_SNAPSHOTS, MOST_LOGPROBS = 8, 20
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Request:
     ignore_eos: bool = False
     stream: bool = True  # if not, all events come at the end
     snapshots: Sequence[int] = ()  # where later prompts may fork, such as the end of the system text
+    logprobs: int | None = None  # how many of the likeliest tokens to report beside each drawn one
     awaits_tool: bool = False  # whether the reply is likely to be a call, whose result comes back soon
 
 
@@ -38,21 +40,35 @@ class Timings:
 class Admitted:
     """A streaming request has its place, and will not be refused for want of one."""
 
+    prompt_tokens: int
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """By the model's own logits, before any bias, penalty, grammar or temperature."""
+
+    piece: bytes
+    logprob: float
+
 
 @dataclass(frozen=True)
 class Stepped:
     """One step is over. During a prompt, it has no token."""
 
     token: int | None = None
-    text: str = ""
+    parts: Sequence[Part] = ()
+    logprobs: Sequence[Logprob] = ()  # the token's, and then those of the likeliest
 
 
 @dataclass(frozen=True)
 class Finished:
     reason: Literal["stop", "length"]
-    text: str  # what was held back in case it began a stop string
+    parts: Sequence[Part]  # what was held back in case it began a stop string or a marker
     timings: Timings
     cache: CacheReport
+    stop_string: str = ""
+    reasoning_tokens: int = 0
+    warnings: Sequence[str] = ()
 
 
 Event = Admitted | Stepped | Finished

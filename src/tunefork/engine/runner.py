@@ -142,11 +142,14 @@ class Runner:
         now, drawn, first = time.monotonic(), executor.output("token")[:, 0].tolist(), 0
         self.scheduler.advance(cast(list[tuple[Job, int]], batch), (now - start) * 100 / self.power)
         for (task, _), segment in zip(batch, segments):
-            if -1 in (tokens := drawn[first : first + segment.wanted]):
-                fault = f"{self.model.name} computed logits that are not finite; its weights may be damaged"
-                self._fail(task, ModelError(fault), sound=False)
-            else:
+            try:
+                if -1 in (tokens := drawn[first : first + segment.wanted]):
+                    raise ModelError(
+                        f"{self.model.name} computed logits that are not finite; its weights may be damaged"
+                    )
                 task.accept(first, tokens)
+            except Exception as error:  # it belongs to this request
+                self._fail(task, error, sound=False)
             if task.over:
                 self.scheduler.remove(task, now)
             first += segment.wanted

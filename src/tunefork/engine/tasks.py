@@ -3,13 +3,24 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from tunefork.cache.tree import Text
-from tunefork.chat.stream import TextStream
 from tunefork.engine.loading import LoadedModel
-from tunefork.engine.requests import MOST_SNAPSHOTS, Admitted, Event, Finished, Request, Stepped, Timings
+from tunefork.engine.outputs import Output
+from tunefork.engine.requests import (
+    MOST_LOGPROBS,
+    MOST_SNAPSHOTS,
+    Admitted,
+    Event,
+    Finished,
+    Logprob,
+    Request,
+    Stepped,
+    Timings,
+)
 from tunefork.engine.scheduler import Job
 from tunefork.errors import ContextOverflowError, RequestError, check_integer
 from tunefork.ops.batch import Draw
@@ -38,10 +49,10 @@ class Task(Job, ABC):
 
 
 class Generation(Task):
-    def __init__(self, model: LoadedModel, request: Request) -> None:
+    def __init__(self, model: LoadedModel, request: Request, output: Output | None = None) -> None:
         super().__init__(model, request.prompt, reply_room=1)
         self._prompt_length = len(self.text)
-        self._limit = min(model.context, model.most_tokens) - len(self.text)
+        self._limit = model.window - len(self.text)
         if request.max_tokens is not None:
             self._limit = min(self._limit, check_integer("max_tokens", request.max_tokens, 1, 2**63))
         if len(request.snapshots) > MOST_SNAPSHOTS:
@@ -49,42 +60,59 @@ class Generation(Task):
         self.marks = {check_integer("a snapshot's position", at, 1, len(self.text)) for at in request.snapshots}
         self.awaits_tool, self._request = request.awaits_tool, request
         self._sampler = Sampler(request.sampling, self.text.ids, model.vocabulary, model.tokenizer.suppressed_ids)
-        self._stream, self._unsent = TextStream(model.tokenizer, request.stop), list[Event]()
+        if request.logprobs is not None:
+            check_integer("the number of logprobs", request.logprobs, 0, MOST_LOGPROBS)
+        self._output, self._unsent = output or Output(model.tokenizer, request.stop), list[Event]()
         self._made_at, self._started_at, self._first_token_at = time.perf_counter(), 0.0, 0.0
 
     def admit(self) -> None:
         if self._request.stream:
-            self.listener([Admitted()])
+            self.listener([Admitted(self._prompt_length)])
 
     def wanted(self, count: int) -> tuple[int, Draw]:
         self._started_at = self._started_at or time.perf_counter()
-        return int(count == self.left), self._sampler.draw()
+        draw, allowed = self._sampler.draw(), self._output.allowed
+        return int(count == self.left), draw if allowed is None else replace(draw, allowed=allowed)
 
     def accept(self, first: int, drawn: list[int]) -> None:
         if drawn:
-            self._add(drawn[0])
+            self._add(drawn[0], first)
         elif self._request.stream:
             self._unsent.append(Stepped())
         if self._request.stream or self.over:
             events, self._unsent = self._unsent, []
             self.listener(events)
 
-    def _add(self, token: int) -> None:
+    def _add(self, token: int, row: int) -> None:
         self._first_token_at = self._first_token_at or time.perf_counter()
         self.text.ids.append(token)
         self._sampler.accept(token)
         ended = not self._request.ignore_eos and token in self.model.tokenizer.stop_ids
-        self._unsent.append(Stepped(token, "" if ended else self._stream.push(token)))
-        count = len(self.text) - self._prompt_length
-        if ended or self._stream.stopped or count == self._limit:
-            assert self.report
-            rest, reused, self.over = self._stream.flush(), self.report.reused, True
-            moments = self._made_at, self._started_at, self._first_token_at, time.perf_counter()
-            queue_ms, prompt_ms, reply_ms = (1e3 * np.diff(moments)).tolist()
-            timings = Timings(reused, self._prompt_length - reused, prompt_ms, count, reply_ms, queue_ms)
-            self._unsent.append(
-                Finished("stop" if ended or self._stream.stopped else "length", rest, timings, self.report)
-            )
+        self._unsent.append(Stepped(token, () if ended else self._output.push(token), self._logprobs(token, row)))
+        if (ended := ended or self._output.stopped) or len(self.text) - self._prompt_length == self._limit:
+            self._finish(ended)
+
+    def _finish(self, ended: bool) -> None:
+        assert self.report
+        output, reused, count = self._output, self.report.reused, len(self.text) - self._prompt_length
+        rest, self.over = output.finish(cut_off=not ended), True
+        self.awaits_tool |= output.called
+        moments = self._made_at, self._started_at, self._first_token_at, time.perf_counter()
+        queue_ms, prompt_ms, reply_ms = (1e3 * np.diff(moments)).tolist()
+        timings = Timings(reused, self._prompt_length - reused, prompt_ms, count, reply_ms, queue_ms)
+        facts = self.report, output.stream.stop_string, output.reasoning_tokens, output.warnings
+        self._unsent.append(Finished("stop" if ended or output.stopped else "length", rest, timings, *facts))
+
+    def _logprobs(self, token: int, row: int) -> list[Logprob]:
+        if self._request.logprobs is None:
+            return []
+        logits, tokenizer = self.model.executor.output("logits")[row], self.model.tokenizer
+        logs = logits - (peak := logits.max()) - np.log(np.exp(logits - peak).sum(dtype=np.float64))
+        count = min(self._request.logprobs, len(logs) - 1)
+        likeliest = sorted(np.argpartition(-logs, count)[:count].tolist(), key=lambda n: (-logs[n], n))
+        return [
+            Logprob(tokenizer.piece(n) or tokenizer.spelling(n).encode(), float(logs[n])) for n in (token, *likeliest)
+        ]
 
 
 class Scoring(Task):

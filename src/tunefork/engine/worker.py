@@ -37,7 +37,7 @@ class Worker:
             self._send(wire.LOADED, error)
             return
         try:
-            self._send(wire.LOADED, (self._runner.model.name, self._runner.model.summary))
+            self._send(wire.LOADED, (self._runner.model.name, self._runner.model.summary, self._runner.model.window))
             self._runner.wait()
         finally:
             self._runner.close(ResourceError("the engine is stopping"))
@@ -62,12 +62,15 @@ class Worker:
         os._exit(1)
 
     def _answer(self, number: int, command: str, argument: Any) -> None:
-        from tunefork.engine.api import generation
+        from tunefork.engine.preparing import generation, opening
         from tunefork.engine.status import describe
 
         try:
             if command == "status":
                 self._reply(number, self._runner.ask(partial(describe, self._runner, argument)))
+                return
+            if command == "count":
+                self._reply(number, len(opening(self._runner.model, argument).ids))
                 return
             task = generation(self._runner.model, **argument)
             task.listener = lambda events: self._reply(number, events, last=task.over)

@@ -9,6 +9,7 @@ from tunefork.chat.tokenizer import STOP_IDS_KEY, SUPPRESSED_KEY
 from tunefork.chat.vocabulary import EMBEDDED_KEY, parse_vocabulary
 from tunefork.errors import ModelError
 from tunefork.models import Family, family_for_model_type
+from tunefork.sampling.settings import GGUF_KEYS, published_defaults
 from tunefork.weights.checkpoint import Tensor
 from tunefork.weights.safetensors_file import read_safetensors
 from tunefork.weights.views import join_mxfp4
@@ -64,6 +65,8 @@ class ModelFolder:
         generation = self._json("generation_config.json")
         if stop_ids := _ids(generation.get("eos_token_id")) + _ids(self.config.get("eos_token_id")):
             settings[STOP_IDS_KEY] = stop_ids
+        published = published_defaults({key: generation.get(name) for name, key in GGUF_KEYS.items()})
+        settings |= {GGUF_KEYS[name]: value for name, value in published.items() if value >= 0}
         if suppressed := _ids(generation.get("suppress_tokens")):
             settings[SUPPRESSED_KEY] = suppressed
         return settings | self._templates(options.get("chat_template"))

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from tunefork.errors import ModelError
+from tunefork.library import installed
 from tunefork.library.catalog import catalog
 from tunefork.library.converted import DEFAULT_TYPE, TYPES, converted
 from tunefork.library.folder import INDEX, SETTINGS_FILES, WEIGHTS, ModelFolder
@@ -36,6 +37,9 @@ def resolve_model(model: str | os.PathLike[str]) -> ResolvedModel:
         return _from_path(path, quant)
     if isinstance(model, str) and _HUB_NAME.fullmatch(source):
         return ResolvedModel(source + suffix, _from_hub(source, quant))
+    for known in installed.listing():
+        if known.name.lower() == text.lower():
+            return ResolvedModel(known.name, Path(known.path))
     raise ModelError(
         f"cannot find the model {text!r:.300}: it is not a file or folder, a hub name (owner/name) "
         f"or a catalog id ({', '.join(repos)})"

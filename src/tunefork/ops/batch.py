@@ -23,6 +23,7 @@ class Draw:
     min_p: float = 0.0
     seed: int = 0
     adjustments: NDArray[np.void] = field(default_factory=lambda: np.empty(0, ADJUSTMENT))
+    allowed: NDArray[np.uint8] | None = None  # a bit for each token, the lowest first
 
 
 @dataclass(frozen=True)

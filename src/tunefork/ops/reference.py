@@ -197,6 +197,8 @@ def distribution(logits: Floats, draw: Draw) -> NDArray[np.float64]:
     x = logits.astype(np.float64)
     for token, divisor, bias in draw.adjustments:
         x[token] = (x[token] / divisor if x[token] > 0 else x[token] * divisor) + bias
+    if draw.allowed is not None:
+        x[np.unpackbits(draw.allowed, count=len(x), bitorder="little") == 0] = -np.inf
     if draw.temperature == 0:
         return np.eye(1, len(x), int(x.argmax()))[0, :]
     weights: NDArray[np.float64] = np.exp((x - x.max()) / draw.temperature)

@@ -1,9 +1,19 @@
 """A request's sampling settings, checked."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 from tunefork.errors import RequestError, check_integer, check_number
+
+GGUF_KEYS = {
+    "temperature": "general.sampling.temp",
+    "top_k": "general.sampling.top_k",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repetition_penalty": "general.sampling.penalty_repeat",
+}
 
 
 @dataclass(frozen=True)
@@ -34,3 +44,13 @@ class Sampling:
             raise RequestError("logit_bias must map token ids to numbers")
         for bias in self.logit_bias.values():
             check_number("a logit bias", bias, -100, 100)
+
+
+def published_defaults(metadata: Mapping[str, Any]) -> dict[str, float]:
+    """What a model's file recommends, without any value that would be refused."""
+    defaults = {}
+    for name, key in GGUF_KEYS.items():
+        with suppress(KeyError, RequestError):
+            Sampling(**{name: metadata[key]})
+            defaults[name] = metadata[key]
+    return defaults

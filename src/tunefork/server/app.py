@@ -1,33 +1,103 @@
 """The routes."""
 
-import asyncio
 import json
 import re
-import secrets
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
-from contextlib import aclosing, suppress
 
-from fastapi import FastAPI, Request, Response
-from fastapi.responses import StreamingResponse
+from fastapi import Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
 
-from tunefork.engine.reply import Reply
+from tunefork.chat.conversation import Json
 from tunefork.errors import TuneforkError, check_number
-from tunefork.server import turn
-from tunefork.server.completions import Completion, Json, describe, error_body, parse_object, parse_request
+from tunefork.library import installed
+from tunefork.server import guard
+from tunefork.server.fields import Fields
 from tunefork.server.metrics import CONTENT_TYPE, Metrics
+from tunefork.server.protocols.chat import ChatCompletions
+from tunefork.server.protocols.completions import Completions
+from tunefork.server.protocols.exchange import Exchange, describe, error_body
+from tunefork.server.protocols.messages import Messages, in_its_words
+from tunefork.server.protocols.responses import Responses
 from tunefork.server.supervisor import Supervisor
+from tunefork.server.turn import EventStream, Turn, while_connected
 
 MOST_BODY_BYTES = 32 << 20
+
+_PROTOCOLS: dict[str, type[Exchange]] = {
+    "/v1/completions": Completions,
+    "/v1/chat/completions": ChatCompletions,
+    "/v1/responses": Responses,
+    "/v1/messages": Messages,
+}
 _NUMBER = re.compile(r"[0-9]+(\.[0-9]*)?")
 
 
 def create_app(supervisor: Supervisor, api_key: str | None = None) -> FastAPI:
-    app = FastAPI(openapi_url=None)  # its documentation pages would load scripts from other hosts
-    metrics = Metrics()
+    async def check(request: Request) -> None:
+        guard.check(request, api_key or None)
 
+    app = FastAPI(openapi_url=None, dependencies=[Depends(check)])  # its own pages would load scripts from other hosts
+    metrics = Metrics()
+    _add_model_routes(app, supervisor, metrics)
+    _add_server_routes(app, supervisor, metrics)
+
+    @app.exception_handler(HTTPException)
+    async def refuse(request: Request, error: HTTPException) -> Response:
+        return _error(request, error.status_code, error_body(error.status_code, error.detail))
+
+    @app.exception_handler(TuneforkError)
+    @app.exception_handler(ClientDisconnect)
+    @app.exception_handler(Exception)
+    async def fail(request: Request, error: Exception) -> Response:
+        return _error(request, *describe(error))
+
+    return app
+
+
+def _add_model_routes(app: FastAPI, supervisor: Supervisor, metrics: Metrics) -> None:
+    def others() -> list[installed.Installed]:
+        return [model for model in installed.listing() if model.name.lower() != supervisor.name.lower()]
+
+    def named(body: Fields) -> installed.Installed | None:
+        """Any name that is not an installed model's gets the served one. So none can name a file or a download."""
+        name = str(body.raw("model") or supervisor.name).lower()
+        return None if name == supervisor.name.lower() else next((x for x in others() if x.name.lower() == name), None)
+
+    async def answer(request: Request) -> Response:
+        body = await _body(request)
+        model = named(body)
+        exchange = _PROTOCOLS[request.scope["route"].path](body, model.name if model else supervisor.name)
+        turn = Turn(exchange, supervisor, metrics, model)
+        first = await while_connected(request.receive, anext(turn.batches))
+        if exchange.stream:
+            return EventStream(turn, first)
+        await turn.batches.aclose()
+        assert turn.end
+        return _json(200, exchange.whole(turn.end))
+
+    for path in _PROTOCOLS:
+        app.post(path)(answer)
+
+    @app.post("/v1/messages/count_tokens")
+    async def count_tokens(request: Request) -> Response:
+        body = await _body(request)
+        async with supervisor.ask("count", Messages(body, "").conversation(), named(body)) as inbox:
+            if isinstance(count := await inbox.get(), Exception):
+                raise count
+        return _json(200, {"input_tokens": count})
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        windows = {supervisor.name: supervisor.window} | {model.name: model.context for model in others()}
+        entries = [
+            {"id": name, "object": "model", "type": "model", "display_name": name, "owned_by": "tunefork", "created": 0}
+            | {"context_length": window, "max_input_tokens": window}
+            for name, window in windows.items()
+        ]
+        return _json(200, {"object": "list", "data": entries, "has_more": False})
+
+
+def _add_server_routes(app: FastAPI, supervisor: Supervisor, metrics: Metrics) -> None:
     async def current_status(target: float = 0.9) -> Json:
         """Asking does not load a model, or keep one loaded."""
         engine = None
@@ -49,109 +119,38 @@ def create_app(supervisor: Supervisor, api_key: str | None = None) -> FastAPI:
 
     @app.get("/status")
     async def status(request: Request) -> Response:
-        _check_key(request, api_key)
         target = request.query_params.get("target", "90")
         percent = check_number("target", float(target) if _NUMBER.fullmatch(target) else target, 0, 100)
         return _json(200, await current_status(percent / 100))
 
     @app.get("/metrics")
-    async def prometheus(request: Request) -> Response:
-        _check_key(request, api_key)
+    async def prometheus() -> Response:
         return Response(metrics.render(await current_status()), media_type=CONTENT_TYPE)
 
-    @app.put("/power")  # a web page cannot send a PUT to another origin unasked
+    @app.put("/power")
     async def power(request: Request) -> Response:
-        _check_key(request, api_key)
-        percent = check_number("percent", parse_object(await _body(request)).get("percent"), 1, 100)
+        percent = check_number("percent", (await _body(request)).raw("percent"), 1, 100)
         supervisor.set_power(percent)
         return _json(200, {"percent": percent})
 
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        _check_key(request, api_key)
-        asked, reply, completion = parse_request(await _body(request)), Reply(), Completion(supervisor.name)
-        pieces = turn.pieces(supervisor, metrics, asked.arguments(), reply)
-        await _while_connected(request.receive, anext(pieces))
-        if asked.stream:
-            usage_chunk = bool(asked.stream_options and asked.stream_options.include_usage)
-            return _EventStream(_events(pieces, reply, completion, usage_chunk), pieces)
-        await pieces.aclose()  # without streaming, the first piece is the whole reply
-        return _json(200, completion.totals(reply) | completion.piece(reply.text, reply.finish_reason))
-
-    @app.exception_handler(HTTPException)
-    async def refuse(_: Request, error: HTTPException) -> Response:
-        return _json(error.status_code, error_body(error.status_code, error.detail))
-
-    @app.exception_handler(TuneforkError)
-    @app.exception_handler(ClientDisconnect)
-    @app.exception_handler(Exception)
-    async def fail(_: Request, error: Exception) -> Response:
-        return _json(*describe(error))
-
-    return app
+    @app.put("/stop")
+    async def stop() -> Response:
+        supervisor.stop_asked = True
+        return _json(200, {"status": "stopping"})
 
 
-async def _while_connected(receive: Receive, work: Awaitable[object]) -> None:
-    working = asyncio.ensure_future(work)
-    watcher = asyncio.ensure_future(receive())  # with the body read, only a disconnect can come
-    try:
-        await asyncio.wait([working, watcher], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        watcher.cancel()
-        if working.cancel():
-            await asyncio.wait([working])
-    if working.cancelled():
-        raise ClientDisconnect
-    working.result()
-
-
-class _EventStream(StreamingResponse):
-    """It ends the work as soon as the client leaves, and not at the next event."""
-
-    def __init__(self, events: AsyncIterator[str], source: AsyncGenerator[str]) -> None:
-        super().__init__(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
-        self._source = source
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._source):
-            with suppress(ClientDisconnect, OSError):
-                await _while_connected(receive, self.stream_response(send))
-
-
-async def _events(
-    pieces: AsyncGenerator[str], reply: Reply, completion: Completion, usage_chunk: bool
-) -> AsyncIterator[str]:
-    try:
-        async for piece in pieces:
-            yield _event(completion.piece(piece)) if piece else ": working\n\n"
-    except Exception as error:  # the status is sent already, so the failure becomes an event
-        yield _event(describe(error)[1])
-        return
-    totals, last = completion.totals(reply), completion.piece("", reply.finish_reason)
-    yield _event(last) + _event(totals) if usage_chunk else _event(totals | last)
-    yield "data: [DONE]\n\n"
-
-
-def _event(body: Json) -> str:
-    return f"data: {json.dumps(body)}\n\n"
+def _error(request: Request, status: int, body: Json) -> Response:
+    return _json(status, in_its_words(status, body) if request.scope["path"].startswith("/v1/messages") else body)
 
 
 def _json(status: int, body: Json) -> Response:
     return Response(json.dumps(body), status, {"Retry-After": "1"} if status == 503 else None, "application/json")
 
 
-def _check_key(request: Request, api_key: str | None) -> None:
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    if api_key and not (
-        scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), api_key.encode())
-    ):
-        raise HTTPException(401, "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'")
-
-
-async def _body(request: Request) -> bytes:
+async def _body(request: Request) -> Fields:
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
         if len(body) > MOST_BODY_BYTES:
             raise HTTPException(413, f"the body is larger than {MOST_BODY_BYTES >> 20} MiB")
-    return bytes(body)
+    return Fields.parse(bytes(body))

@@ -6,7 +6,7 @@ from typing import Any
 
 import prometheus_client as prometheus
 
-from tunefork.engine.reply import Reply
+from tunefork.engine.requests import Finished
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _RECENT = 10
@@ -25,10 +25,9 @@ class Metrics:
             "tunefork_first_token_seconds", "From arrival to the first token", buckets=_SECONDS, registry=self._registry
         )
 
-    def finished(self, reply: Reply) -> None:
-        timings, cache = reply.timings, reply.cache
-        assert timings and cache
-        self.requests.labels(reply.finish_reason).inc()
+    def finished(self, end: Finished) -> None:
+        timings, cache = end.timings, end.cache
+        self.requests.labels(end.reason).inc()
         sources = {"memory": cache.reused - cache.from_disk, "disk": cache.from_disk, "computed": timings.prompt_n}
         for source, count in sources.items():
             self._prompt.labels(source).inc(count)

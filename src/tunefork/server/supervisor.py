@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from tunefork.engine import wire
 from tunefork.errors import ResourceError, TuneforkError
+from tunefork.library.installed import Installed
 from tunefork.progress import say
 
 State = Literal["ok", "unloaded", "loading", "restarting", "stopping"]
@@ -20,12 +21,15 @@ Inbox = asyncio.Queue[Any]
 _CHILD = "import sys; sys.path[:] = sys.argv[1:]; from tunefork.engine.worker import main; main()"
 _UNLOAD_AFTER = 3  # times the idle time, and at least `_LEAST_LOADED` seconds
 _LEAST_LOADED, _LONGEST_BACKOFF, _STOPPING_SECONDS = 5.0, 30.0, 30.0
+_SWITCH_LOOK_SECONDS = 0.05
 
 
 class Supervisor:
     def __init__(self, model: str, options: dict[str, Any]) -> None:
-        self.name, self.options, self.restarts = model, options, 0
+        self.name, self.window, self.options, self.restarts = model, 0, options, 0  # of the served model
+        self._served, self._switching = model, asyncio.Lock()
         self.state: State = "loading"
+        self.stop_asked = False
         self._model, self._numbers = model, itertools.count(wire.LOADED + 1)
         self._inboxes: dict[int, Inbox] = {}
         self._unsent: list[bytes] = []  # while no worker is ready
@@ -38,8 +42,12 @@ class Supervisor:
         self._life = asyncio.create_task(self._supervise())
 
     @asynccontextmanager
-    async def ask(self, command: Literal["complete", "status"], argument: object) -> AsyncIterator[Inbox]:
+    async def ask(
+        self, command: Literal["complete", "count", "status"], argument: object, model: Installed | None = None
+    ) -> AsyncIterator[Inbox]:
         """Yields where the answers arrive. An error is one of them, and the last. Leaving cancels the work."""
+        if command != "status":
+            await self._turn_to(model.path if model else self._served)
         if self.state == "stopping":
             raise ResourceError("the server is stopping")
         number = next(self._numbers)
@@ -51,7 +59,7 @@ class Supervisor:
         finally:
             if self._inboxes.pop(number, None) is not None:
                 self._send(number, "cancel", None)
-            if command == "complete":
+            if command != "status":
                 self._last_used = time.monotonic()
 
     def set_power(self, percent: float) -> None:
@@ -72,6 +80,16 @@ class Supervisor:
                 self._process.kill()
                 await self._process.wait()
 
+    async def _turn_to(self, model: str) -> None:
+        """One model is loaded at a time, so each has the whole budget. Requests get their models in order."""
+        async with self._switching:
+            while model != self._model and self.state != "stopping":
+                if self._inboxes or self.state == "loading":
+                    await asyncio.sleep(_SWITCH_LOOK_SECONDS)
+                else:
+                    self._model = model
+                    self._dismiss("unloaded" if self.state == "ok" else self.state)
+
     def _dismiss(self, state: State) -> None:
         """A worker that is ready saves its sessions first. One that is loading takes its input's end as the sign."""
         if self.state == "ok":
@@ -85,7 +103,8 @@ class Supervisor:
         while True:
             started = time.monotonic()
             if await self._relay():
-                say(f"Nobody has used {self.name} for a while, so it is unloaded until the next request.")
+                if self.state == "ok":
+                    say("Nobody has used the model for a while, so it is unloaded until the next request.")
                 await self.stop("unloaded")
                 await self._reading
                 while not self._inboxes:
@@ -105,7 +124,7 @@ class Supervisor:
         try:
             await self._load()
         except (TuneforkError, OSError, MemoryError) as error:
-            self.state = "restarting"
+            self.state, self._model = "restarting", self._served
             say(f"The engine cannot start: {error}")
             self._fail_all(f"the engine cannot start: {error}")
             return False
@@ -117,23 +136,27 @@ class Supervisor:
             sys.executable, "-c", _CHILD, *map(str, sys.path), stdin=pipe, stdout=pipe
         )
         assert self._process.stdin
-        self._process.stdin.write(wire.encode((self._model, self.options)))
+        served = self._model == self._served
+        options = self.options if served else self.options | {"context": None, "chat_template": None}
+        self._process.stdin.write(wire.encode((self._model, options)))
         answer = await self._receive()
         if answer is None or isinstance(answer[1], Exception):
             self.state, status = "restarting", await self._process.wait()
             raise answer[1] if answer else ResourceError(f"the engine ended with status {status} while it was loading")
-        self.state, self._last_used, (self.name, summary) = "ok", time.monotonic(), answer[1]
+        self.state, self._last_used, (name, summary, window) = "ok", time.monotonic(), answer[1]
+        if served:
+            self.name, self.window = name, window
         self._process.stdin.writelines([*self._unsent, wire.encode((0, "power", self.options["power"]))])
         self._unsent.clear()
         return str(summary)
 
     async def _relay(self) -> bool:
-        """Pass answers on until the worker dies, or has gone unused for long enough. Returns whether it lives."""
+        """Pass answers on until the worker dies, or is not needed. Returns whether it is the latter."""
         self._reading = asyncio.create_task(self._pass_answers())
         patience = max(_UNLOAD_AFTER * self.options["idle"], _LEAST_LOADED)
         while self._inboxes or time.monotonic() - self._last_used < patience:
             if (await asyncio.wait([self._reading], timeout=patience / 10))[0]:
-                return False
+                return self.state == "unloaded"
         return True
 
     async def _pass_answers(self) -> None:

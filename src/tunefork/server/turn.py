@@ -1,41 +1,104 @@
 """One request's way through the worker, from its admission to its last event."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+import json
+from collections.abc import AsyncGenerator, Awaitable, Iterable
+from contextlib import aclosing, suppress
+from typing import TypeVar
 
-from tunefork.engine.reply import Reply, gather
-from tunefork.server.completions import Json, describe
+from fastapi.responses import StreamingResponse
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from tunefork.chat.conversation import Json
+from tunefork.engine.requests import Finished
+from tunefork.library.installed import Installed
 from tunefork.server.metrics import Metrics
+from tunefork.server.protocols.exchange import Exchange, describe
 from tunefork.server.supervisor import Supervisor
 
-_HEARTBEAT_SECONDS = 5.0
+T = TypeVar("T")
+
+HEARTBEAT_SECONDS = 5.0
 
 
-async def pieces(supervisor: Supervisor, metrics: Metrics, arguments: Json, reply: Reply) -> AsyncGenerator[str]:
-    """The text as it comes, gathered into `reply`. The first piece says that the request is admitted.
+class Turn:
+    def __init__(self, exchange: Exchange, supervisor: Supervisor, metrics: Metrics, model: Installed | None) -> None:
+        self.exchange, self._metrics = exchange, metrics
+        self.end: Finished | None = None
+        self.batches = self._batches(supervisor, exchange.arguments(), model)
 
-    After that, a silence yields an empty piece. Closing the generator stops the work within a step.
-    """
-    outcome, heartbeat = "cancelled", None
+    async def _batches(
+        self, supervisor: Supervisor, arguments: Json, model: Installed | None
+    ) -> AsyncGenerator[list[Json]]:
+        """The protocol's events. The first batch says that the request is admitted; without streaming, it is all.
+
+        Closing the generator stops the work within a step.
+        """
+        outcome, heartbeat = "cancelled", None
+        try:
+            async with supervisor.ask("complete", arguments, model) as inbox:
+                while self.end is None:
+                    try:
+                        async with asyncio.timeout_at(heartbeat):
+                            events = await inbox.get()
+                    except TimeoutError:
+                        batch = [self.exchange.heartbeat()]
+                    else:
+                        if isinstance(events, Exception):
+                            raise events
+                        batch = [made for event in events for made in self.exchange.feed(event)]
+                        if isinstance(events[-1], Finished):
+                            self.end = events[-1]
+                            self._metrics.finished(self.end)
+                    if batch or heartbeat is None:
+                        heartbeat = asyncio.get_running_loop().time() + HEARTBEAT_SECONDS
+                        yield batch
+        except Exception as error:
+            outcome = str(describe(error)[0])
+            raise
+        finally:
+            if self.end is None:
+                self._metrics.requests.labels(outcome).inc()
+
+
+class EventStream(StreamingResponse):
+    """It ends the work as soon as the client leaves, and not at the next event."""
+
+    def __init__(self, turn: Turn, first: list[Json]) -> None:
+        super().__init__(self._texts(first), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+        self._turn = turn
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._turn.batches):
+            with suppress(ClientDisconnect, OSError):
+                await while_connected(receive, self.stream_response(send))
+
+    async def _texts(self, first: list[Json]) -> AsyncGenerator[str]:
+        yield self._text(first)
+        try:
+            async for batch in self._turn.batches:
+                yield self._text(batch)
+        except Exception as error:  # the status is sent already, so the failure becomes an event
+            yield self._text([self._turn.exchange.failure(error)])
+            return
+        if not self._turn.exchange.named_events:
+            yield "data: [DONE]\n\n"
+
+    def _text(self, events: Iterable[Json]) -> str:
+        named = self._turn.exchange.named_events
+        return "".join((f"event: {x['type']}\n" if named else "") + f"data: {json.dumps(x)}\n\n" for x in events)
+
+
+async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
+    working = asyncio.ensure_future(work)
+    watcher = asyncio.ensure_future(receive())  # with the body read, only a disconnect can come
     try:
-        async with supervisor.ask("complete", arguments) as inbox:
-            while reply.finish_reason is None:
-                try:
-                    async with asyncio.timeout_at(heartbeat):
-                        events = await inbox.get()
-                except TimeoutError:
-                    events = None
-                if isinstance(events, Exception):
-                    raise events
-                text = "".join(gather(reply, event) for event in events or ())
-                if reply.finish_reason:
-                    metrics.finished(reply)
-                if text or events is None or heartbeat is None:
-                    heartbeat = asyncio.get_running_loop().time() + _HEARTBEAT_SECONDS
-                    yield text
-    except Exception as error:
-        outcome = str(describe(error)[0])
-        raise
+        await asyncio.wait([working, watcher], return_when=asyncio.FIRST_COMPLETED)
     finally:
-        if reply.finish_reason is None:
-            metrics.requests.labels(outcome).inc()
+        watcher.cancel()
+        if working.cancel():
+            await asyncio.wait([working])
+    if working.cancelled():
+        raise ClientDisconnect
+    return working.result()

@@ -18,6 +18,7 @@ from tunefork.platform import memory
 from tunefork.quant.kv import PAGE, SPAN
 
 _WORD = 2**64
+_MASK_SLACK = 32  # bytes
 
 
 class Step:
@@ -100,7 +101,15 @@ class Step:
                 raise RequestError(f"adjusted token ids must be from 0 to {self._logits - 1}")
             pointer = self._borrow(adjustments)
         random = _scramble(_scramble(draw.seed) + position)
-        return row, draw.temperature, min(draw.top_k, self._logits), draw.top_p, draw.min_p, adjusted, pointer, random
+        allowed = (
+            0 if draw.allowed is None else self._borrow(np.pad(draw.allowed, (0, self._mask_padding(draw.allowed))))
+        )
+        top_k = min(draw.top_k, self._logits)
+        return row, draw.temperature, top_k, draw.top_p, draw.min_p, adjusted, pointer, random, allowed
+
+    def _mask_padding(self, allowed: NDArray[np.uint8]) -> int:
+        """Tokens that a mask does not reach are not allowed, and the kernel reads whole groups."""
+        return max(0, self._logits // 8 + _MASK_SLACK - allowed.nbytes)
 
     def _borrow(self, array: NDArray[Any]) -> int:
         self._borrowed.append(array)

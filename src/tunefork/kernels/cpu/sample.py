@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 
 from tunefork.kernels.cpu.kernel import Kernel, round_up
-from tunefork.kernels.cpu.rows import load_vectors, row_stride
+from tunefork.kernels.cpu.rows import load_vectors, row_stride, store_vectors
 from tunefork.kernels.cpu.tables import ADJUSTED, WANTED
 from tunefork.lang import maths
 from tunefork.lang.builder import Builder, Variable
-from tunefork.lang.values import F32, FLOATS, I32, I64, LANES, VECTOR, Pointer, Value
+from tunefork.lang.values import F32, FLOATS, I8, I32, I64, INTS, LANES, VECTOR, Pointer, Value
 
 _GROUP = 128  # tokens that share a maximum, and later a sum; most passes can skip most groups
 _VECTORS = _GROUP // LANES
@@ -36,6 +36,8 @@ class SampleKernel(Kernel):
         )
         token = k.variable(-1)
         finite = row.copy(logits + k.item * row_stride(self.vocabulary))
+        with k.when(WANTED.get(wanted, k.item, "allowed") > 0):
+            row.restrict(WANTED.follow(wanted, k.item, "allowed"))
         row.adjust(WANTED.follow(wanted, k.item, "adjustments"), WANTED.get(wanted, k.item, "adjusted"))
         peak, likeliest = row.peak()
         with k.when(finite & (peak > -math.inf) & (peak < math.inf)):
@@ -83,6 +85,15 @@ class _Row:
         if rest:
             copy_group(k.index(whole), rest)
         return maths.total(broken.value).lane(0).equals(0.0)
+
+    def restrict(self, allowed: Pointer) -> None:
+        """`allowed` has a byte for each vector, in whole groups."""
+        bits = self.k.constant(INTS, [1 << lane for lane in range(LANES)])
+        with self.k.loop(self.groups) as group:
+            flags = [allowed.load(I8, group * _VECTORS + n).to(I32).splat() & bits for n in range(_VECTORS)]
+            vectors = [(flag > 0).pick(vector, -math.inf) for flag, vector in zip(flags, self._group(group))]
+            store_vectors(self.values + group * (4 * _GROUP), vectors)
+            self._note_maximum(group, vectors)
 
     def adjust(self, adjustments: Pointer, count: Value) -> None:
         with self.k.loop(count) as index:

@@ -46,7 +46,8 @@ GROUPS_START = 8
 # sequence, or of several that share those spans. Each row's result is its part number `part`.
 UNIT = Table(row=np.int32, rows=np.int32, first_span=np.int32, end_span=np.int32, part=np.int32)
 
-# A row whose outputs are wanted, and how to draw its token. `adjustments` points to `adjusted` records.
+# A row whose outputs are wanted, and how to draw its token. `adjustments` points to `adjusted` records, and
+# `allowed`, unless it is 0, to a bit for each token.
 WANTED = Table(
     row=np.int32,
     temperature=np.float32,
@@ -56,5 +57,6 @@ WANTED = Table(
     adjusted=np.int32,
     adjustments=np.uint64,
     random=np.uint64,
+    allowed=np.uint64,
 )
 ADJUSTED = Table(token=np.int32, divisor=np.float32, bias=np.float32)

@@ -1,0 +1,1 @@
+"""Points coding agents at the server, and takes that back."""

@@ -1,0 +1,205 @@
+"""The agents: where each keeps its settings, and what it must be told."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tunefork.agents.connections import Settings
+from tunefork.agents.documents import Keys
+from tunefork.errors import RequestError
+
+PROVIDER = "tunefork"
+
+_WAIT_SECONDS = 3600  # a long prompt on a slow machine
+
+Launch = tuple[list[str], dict[str, str]]  # arguments and environment
+
+
+@dataclass(frozen=True)
+class Target:
+    url: str
+    model: str
+    window: int
+    key: str
+
+    @property
+    def api(self) -> str:
+        return f"{self.url}/v1"
+
+    @property
+    def reply(self) -> int:
+        return min(8192, self.window // 4)
+
+    @property
+    def qualified(self) -> str:
+        return f"{PROVIDER}/{self.model}"
+
+
+@dataclass(frozen=True)
+class Agent:
+    name: str
+    program: str
+    install: str
+    least_window: int  # twice its own preamble and tools, or what it insists on
+    settings: Callable[[Target], Settings]
+    launch: Callable[[Target], Launch] | None = None  # if it can be pointed at the server without saved settings
+    arguments: Callable[[Target], list[str]] = lambda target: []  # that it needs beside them
+
+
+def _path(variable: str, default: str) -> Path:
+    return Path(os.environ.get(variable) or default).expanduser()
+
+
+def _provider(target: Target, **more: object) -> dict[str, Any]:
+    model = {"id": target.model, "name": target.model, "reasoning": True}
+    limits = {"contextWindow": target.window, "maxTokens": target.reply}
+    return {
+        "baseUrl": target.api,
+        "api": "openai-completions",
+        "apiKey": target.key,
+        "models": [model | limits],
+        **more,
+    }
+
+
+def _pi(target: Target) -> Settings:
+    folder = _path("PI_CODING_AGENT_DIR", "~/.pi/agent")
+    return {
+        folder / "models.json": {("providers", PROVIDER): _provider(target)},
+        folder / "settings.json": {
+            ("defaultProvider",): PROVIDER,
+            ("defaultModel",): target.model,
+            ("httpIdleTimeoutMs",): 0,
+            ("compaction", "reserveTokens"): min(16384, target.window // 4),
+            ("compaction", "keepRecentTokens"): min(20000, target.window // 4),
+        },
+    }
+
+
+def _oh_my_pi(target: Target) -> Settings:
+    provider = _provider(target, compat={"streamIdleTimeoutMs": 1000 * _WAIT_SECONDS})
+    return {_path("PI_CODING_AGENT_DIR", "~/.omp/agent") / "models.yml": {("providers", PROVIDER): provider}}
+
+
+def _opencode_provider(target: Target) -> dict[str, Any]:
+    models = {target.model: {"limit": {"context": target.window, "output": target.reply}}}
+    return {
+        "npm": "@ai-sdk/openai-compatible",
+        "options": {"baseURL": target.api, "apiKey": target.key},
+        "models": models,
+    }
+
+
+def _opencode(target: Target) -> Settings:
+    commented = _path("XDG_CONFIG_HOME", "~/.config") / "opencode/opencode.jsonc"
+    path = _path("OPENCODE_CONFIG", str(commented if commented.exists() else commented.with_suffix(".json")))
+    return {path: {("model",): target.qualified, ("provider", PROVIDER): _opencode_provider(target)}}
+
+
+def _launch_opencode(target: Target) -> Launch:
+    settings = {"model": target.qualified, "provider": {PROVIDER: _opencode_provider(target)}}
+    return [], {"OPENCODE_CONFIG_CONTENT": json.dumps(settings)}
+
+
+def _hermes(target: Target) -> Settings:
+    default = _path("LOCALAPPDATA", "~/AppData/Local") / "hermes" if sys.platform == "win32" else "~/.hermes"
+    model = {"provider": "custom", "base_url": target.api, "default": target.model, "api_key": target.key}
+    values: dict[Keys, Any] = {("model", key): value for key, value in model.items()}
+    values |= {("model", "context_length"): target.window, ("agent", "local_stream_stale_timeout"): _WAIT_SECONDS}
+    return {_path("HERMES_HOME", str(default)) / "config.yaml": values}
+
+
+def _openclaw(target: Target) -> Settings:
+    return {
+        _path("OPENCLAW_CONFIG_PATH", "~/.openclaw/openclaw.json"): {
+            ("models", "providers", PROVIDER): _provider(target, timeoutSeconds=_WAIT_SECONDS),
+            ("agents", "defaults", "model", "primary"): target.qualified,
+        }
+    }
+
+
+def _codex_values(target: Target) -> dict[Keys, Any]:
+    provider = {"name": PROVIDER, "base_url": target.api, "wire_api": "responses"}
+    return {
+        ("model",): target.model,
+        ("model_provider",): PROVIDER,
+        ("model_context_window",): target.window,
+        ("model_auto_compact_token_limit",): target.window - target.reply,
+        **{("model_providers", PROVIDER, key): value for key, value in provider.items()},
+        ("model_providers", PROVIDER, "stream_idle_timeout_ms"): 1000 * _WAIT_SECONDS,
+    }
+
+
+def _codex(target: Target) -> Settings:
+    key: Keys = "model_providers", PROVIDER, "experimental_bearer_token"
+    return {_path("CODEX_HOME", "~/.codex") / "config.toml": _codex_values(target) | {key: target.key}}
+
+
+def _launch_codex(target: Target) -> Launch:
+    """The key stays out of the arguments, which other users can read."""
+    values = _codex_values(target) | {("model_providers", PROVIDER, "env_key"): "TUNEFORK_API_KEY"}
+    overrides = [f"{'.'.join(keys)}={json.dumps(value, ensure_ascii=False)}" for keys, value in values.items()]
+    return [word for override in overrides for word in ("-c", override)], {"TUNEFORK_API_KEY": target.key}
+
+
+def _claude_environment(target: Target) -> dict[str, str]:
+    waits = "API_TIMEOUT_MS", "CLAUDE_STREAM_IDLE_TIMEOUT_MS", "CLAUDE_STREAM_FIRST_BYTE_TIMEOUT_MS"
+    return dict.fromkeys(waits, str(1000 * _WAIT_SECONDS)) | {
+        "ANTHROPIC_BASE_URL": target.url,
+        "ANTHROPIC_AUTH_TOKEN": target.key,
+        "ANTHROPIC_MODEL": target.model,
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(target.window),
+        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(target.reply),
+        "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
+    }
+
+
+def _claude_code(target: Target) -> Settings:
+    values: dict[Keys, Any] = {("env", name): value for name, value in _claude_environment(target).items()}
+    return {_path("CLAUDE_CONFIG_DIR", "~/.claude") / "settings.json": values}
+
+
+def _cline(target: Target) -> Settings:
+    kind = "openai-compatible"
+    settings = {"provider": kind, "apiKey": target.key, "model": target.model, "baseUrl": target.api}
+    entry = {"settings": settings | {"contextWindow": target.window}, "tokenSource": "manual"}
+    entry["updatedAt"] = "1970-01-01T00:00:00.000Z"  # it insists on one
+    path = _path("CLINE_DATA_DIR", "~/.cline/data") / "settings/providers.json"
+    return {path: {("version",): 1, ("lastUsedProvider",): kind, ("providers", kind): entry}}
+
+
+AGENTS = (
+    Agent("pi", "pi", "npm install -g @earendil-works/pi-coding-agent", 4096, _pi),
+    Agent("opencode", "opencode", "npm install -g opencode-ai", 16_000, _opencode, _launch_opencode),
+    Agent("hermes", "hermes", "pip install hermes-agent", 64_000, _hermes),
+    Agent("openclaw", "openclaw", "npm install -g openclaw", 26_000, _openclaw),
+    Agent("codex", "codex", "npm install -g @openai/codex", 24_000, _codex, _launch_codex),
+    Agent(
+        "claude-code",
+        "claude",
+        "npm install -g @anthropic-ai/claude-code",
+        28_000,
+        _claude_code,
+        lambda target: ([], _claude_environment(target)),
+    ),
+    Agent(
+        "oh-my-pi",
+        "omp",
+        "npm install -g bun @oh-my-pi/pi-coding-agent",
+        40_000,
+        _oh_my_pi,
+        arguments=lambda target: ["--model", target.qualified],
+    ),
+    Agent("cline", "cline", "npm install -g cline", 12_000, _cline),
+)
+
+
+def agent_named(name: str) -> Agent:
+    for agent in AGENTS:
+        if name.lower() in (agent.name, agent.program):
+            return agent
+    raise RequestError(f"unknown agent {name!r:.40}; the agents are {', '.join(agent.name for agent in AGENTS)}")

@@ -1,0 +1,240 @@
+"""How each family of models writes calls and thoughts: its markers, a reader, and a grammar."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+from tunefork.chat.conversation import Call, Json, Tool
+from tunefork.chat.tools import schemas
+from tunefork.chat.tools.grammar import SPACE, Grammar, either, quoted
+from tunefork.chat.tools.literals import GEMMA_QUOTE, Scanner, literal, typed
+
+Tools = Mapping[str, Tool]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    name: str
+    opens: tuple[str, ...]  # what begins a call; a forced call takes the first
+    closes: str  # if empty, the reply's end does
+    read: Callable[[Scanner, Tools], list[Call]]  # what lies between the two
+    call: Callable[[Grammar, Tool], str]
+    frame: Callable[[str, bool], str] = lambda call, parallel: call  # the grammar between the two, from a call's
+    opens_first: tuple[str, ...] = ()  # these begin a call only at the start of a message
+    thinks: tuple[str, str] = ("<think>", "</think>")
+    ignores: tuple[str, ...] = ()
+    next_message: str = ""  # comes between a thought and what follows
+    before_text: str = ""
+    tokens: tuple[str, ...] = ()  # other markers
+
+    @property
+    def parallel(self) -> bool:
+        return bool(self.closes)
+
+    @property
+    def markers(self) -> str:
+        return " ".join((*self.opens, self.closes, *self.thinks, *self.ignores, *self.tokens))
+
+
+def _tool(tools: Tools, name: object) -> Tool:
+    if not isinstance(name, str) or name not in tools:
+        raise ValueError("no such tool")
+    return tools[name]
+
+
+def _call(tools: Tools, name: object, arguments: object) -> Call:
+    if not isinstance(arguments, dict):
+        raise ValueError("the arguments are not an object")
+    return Call(_tool(tools, name).name, arguments)
+
+
+def _object(grammar: Grammar, tool: Tool) -> str:
+    return grammar.json({**tool.schema, "type": "object"})
+
+
+def _listed(call: str, parallel: bool) -> str:
+    return f'"[" {call} {f"(/, ?/ {call})*" * parallel} "]"'
+
+
+def _read_json(scanner: Scanner, tools: Tools) -> list[Call]:
+    value = scanner.value()
+    calls = value if isinstance(value, list) and value else [value]
+    if not all(isinstance(call, dict) for call in calls):
+        raise ValueError("a call is not an object")
+    return [_call(tools, call.get("name"), call.get("arguments", call.get("parameters", {}))) for call in calls]
+
+
+def _json_call(grammar: Grammar, tool: Tool) -> str:
+    head = f'{{"name": {json.dumps(tool.name)}, "arguments": '
+    return f'{quoted(head)} {_object(grammar, tool)} "}}"'
+
+
+def _read_llama(scanner: Scanner, tools: Tools) -> list[Call]:
+    name = scanner.value()
+    scanner.expect(r',\s*"(?:parameters|arguments)"\s*:')
+    call = _call(tools, name, scanner.value())
+    scanner.expect(r"\}")
+    return [call]
+
+
+def _llama_call(grammar: Grammar, tool: Tool) -> str:
+    head = f' {json.dumps(tool.name)}, "parameters": '
+    return f'{quoted(head)} {_object(grammar, tool)} "}}"'
+
+
+def _read_harmony(scanner: Scanner, tools: Tools) -> list[Call]:
+    return [_call(tools, scanner.expect(r"([^\s<]+).*?<\|message\|>")[1], scanner.value())]
+
+
+def _harmony_call(grammar: Grammar, tool: Tool) -> str:
+    kind = '"<|channel|>commentary"? (" json" | " <|constrain|>json" | "<|constrain|>json")?'
+    return f'{quoted(tool.name)} {kind} "<|message|>" {_object(grammar, tool)}'
+
+
+def _unquoted(grammar: Grammar, schema: object, string: Callable[[Json], str], end: str) -> str:
+    """Where any string fits, any text does."""
+    options = schemas.branches(schema, grammar.root)
+    options = [option for option in options if grammar.is_free(option)][:1] or options
+    return either(string(x) if x["type"] == "string" else f"{grammar.json(x)} {quoted(end)}" for x in options)
+
+
+def _read_qwen(scanner: Scanner, tools: Tools) -> list[Call]:
+    tool, arguments = _tool(tools, scanner.expect(r"<function=([^>\n]+)>")[1]), {}
+    start, end = r"<parameter=([^>\n]+)>", r"</parameter>(?=\s*(?:<parameter=|</function>\s*\Z))"
+    while found := scanner.accept(rf"{start}\n(.*?)\n{end}") or scanner.accept(rf"{start}\n?(.*?){end}"):
+        arguments[found[1]] = typed(found[2], found[1], tool.schema)
+    scanner.expect("</function>")
+    return [Call(tool.name, arguments)]
+
+
+def _qwen_call(grammar: Grammar, tool: Tool) -> str:
+    def member(key: str, schema: object) -> str:
+        end = "\n</parameter>"
+        return rf'"<parameter=" {key} ">\n" {_unquoted(grammar, schema, partial(grammar.raw, end=end), end)} "\n"'
+
+    head = quoted(f"\n<function={tool.name}>\n")
+    return rf'{head} {grammar.members(tool.schema, member)} "</function>\n"'
+
+
+def _read_minicpm(scanner: Scanner, tools: Tools) -> list[Call]:
+    tool, arguments = _tool(tools, scanner.expect(r'([^"]+)">')[1]), {}
+    while found := scanner.accept(r'<param name="([^"]+)">(?:<!\[CDATA\[(.*?)\]\]>|(?!<!\[CDATA\[)(.*?))</param>'):
+        arguments[found[1]] = typed(found[3] if found[2] is None else found[2], found[1], tool.schema)
+    return [Call(tool.name, arguments)]
+
+
+def _minicpm_call(grammar: Grammar, tool: Tool) -> str:
+    def string(schema: Json) -> str:
+        plain = grammar.raw(schema, "</param>", without="<")
+        return plain if "enum" in schema else f'{plain} | "<![CDATA[" {grammar.raw(schema, "]]></param>")}'
+
+    def member(key: str, schema: object) -> str:
+        return rf'"<param name=\"" {key} "\">" {_unquoted(grammar, schema, string, "</param>")}'
+
+    return f"{quoted(tool.name + chr(34) + '>')} {grammar.members(tool.schema, member)}"
+
+
+def _read_gemma(scanner: Scanner, tools: Tools) -> list[Call]:
+    return [_call(tools, scanner.expect(r"call:([^{]+)")[1], scanner.value())]
+
+
+def _gemma_call(grammar: Grammar, tool: Tool) -> str:
+    def one(schema: Json) -> str:
+        match schema["type"]:
+            case "string":
+                return f"{quoted(GEMMA_QUOTE)} {grammar.raw(schema, GEMMA_QUOTE)}"
+            case "object" if "enum" not in schema:
+                return f'"{{" {grammar.members(schema, member, quoted(","))} "}}"'
+            case "array" if not schema.keys() & {"enum", "prefixItems"} and schema.get("maxItems") != 0:
+                item, least, most = value(schema.get("items", True)), schema.get("minItems", 0), schema.get("maxItems")
+                more = f"{{{max(int(least) - 1, 0)},{'' if most is None else int(most) - 1}}}"
+                return f'"[" ({item} ("," {item}){more}){"" if least else "?"} "]"'
+        return grammar.json(schema)
+
+    def value(schema: object) -> str:
+        key = "gemma", tool.name, json.dumps(schema)
+        return grammar.rule(key, lambda: either(map(one, schemas.branches(schema, grammar.root))))
+
+    def member(key: str, schema: object) -> str:
+        return f'{key} ":" {value(schema)}'
+
+    return f"{quoted('call:' + tool.name)} {value({**tool.schema, 'type': 'object'})}"
+
+
+def _read_python(scanner: Scanner, tools: Tools) -> list[Call]:
+    def argument() -> object:
+        """Some templates escape nothing, so a quote ends a string only where the call can go on."""
+        after = r"(?=\s*(?:,\s*[\w.-]+\s*=|\)\s*(?:,\s*[\w.-]+\(|\]\s*\Z)))"
+        if scanner.accept(rf"(?='(?:[^'\\]|\\.)*+'{after}|[^'\s])"):
+            return scanner.value()
+        return scanner.expect(rf"'(.*?)'{after}")[1]
+
+    def call() -> Call:
+        name = scanner.expect(r"([\w.-]+)\(")[1]
+        return _call(tools, name, {scanner.expect(r"([^\s=(),]+)\s*=")[1]: argument() for _ in scanner.items(r"\)")})
+
+    scanner.expect(r"\[(?!\s*\])")
+    return [call() for _ in scanner.items(r"\]")]
+
+
+def _python_call(grammar: Grammar, tool: Tool) -> str:
+    def one(schema: Json) -> str:
+        spelled = [
+            quoted(repr(x))
+            for x in schema.get("enum", {"boolean": [True, False], "null": [None]}.get(schema["type"], []))
+        ]
+        return either([grammar.json(schema), *spelled, *[r"/'([^'\\]|\\(?s:.))*'/"] * grammar.is_free(schema)])
+
+    def member(key: str, schema: object) -> str:
+        return f'{key} "=" {either(map(one, schemas.branches(schema, grammar.root)))}'
+
+    return f'{quoted(tool.name + "(")} {grammar.members(tool.schema, member, quoted(", "))} ")"'
+
+
+def read_calls(dialect: Dialect, body: str, tools: Tools) -> list[Call] | None:
+    """None if the body is not whole, or not a call of these tools."""
+    try:
+        calls: list[Call] = literal(body, lambda scanner: dialect.read(scanner, tools))
+    except ValueError:
+        return None
+    return calls
+
+
+HERMES_JSON = Dialect(
+    "hermes_json", ("<tool_call>",), "</tool_call>", _read_json, _json_call, lambda call, _: f"{SPACE} {call} {SPACE}"
+)
+GENERIC = replace(HERMES_JSON, name="generic", frame=lambda call, _: f"{SPACE} {_listed(call, False)} {SPACE}")
+DIALECTS = (
+    Dialect("qwen_xml", ("<tool_call>",), "</tool_call>", _read_qwen, _qwen_call),
+    HERMES_JSON,
+    Dialect(
+        "gemma4",
+        ("<|tool_call>",),
+        "<tool_call|>",
+        _read_gemma,
+        _gemma_call,
+        thinks=("<|channel>thought", "<channel|>"),
+        tokens=(GEMMA_QUOTE, "<tool_response|>"),
+    ),
+    Dialect("pythonic", ("<|tool_call_start|>",), "<|tool_call_end|>", _read_python, _python_call, _listed),
+    Dialect(
+        "minicpm5", ('<function name="',), "</function>", _read_minicpm, _minicpm_call, tokens=("<param </param>",)
+    ),
+    Dialect(
+        "harmony",
+        ("<|channel|>commentary to=functions.", "<|channel|>analysis to=functions."),
+        "",
+        _read_harmony,
+        _harmony_call,
+        opens_first=("to=functions.",),
+        thinks=("<|channel|>analysis<|message|>", "<|end|>"),
+        ignores=(
+            *("<|start|>assistant", "<|end|>", "<|channel|>commentary<|message|>", "<|channel|>final<|message|>"),
+            "<|channel|>final <|constrain|>json<|message|>",
+        ),
+        next_message="<|start|>assistant",
+        before_text="<|channel|>final<|message|>",
+    ),
+    Dialect("llama3_json", (), "", _read_llama, _llama_call, opens_first=('{"name":', '{"type": "function", "name":')),
+)

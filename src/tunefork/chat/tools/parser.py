@@ -1,0 +1,78 @@
+"""Cuts a reply into text, thoughts and calls as it arrives. The result is the same however it is divided."""
+
+from tunefork.chat.conversation import Part, Text, Thought
+from tunefork.chat.stream import start_of_unfinished
+from tunefork.chat.tools.dialects import Dialect, Tools, read_calls
+
+
+class Parser:
+    """Spaces beside a marker belong to the marker. A call comes out whole; one that never is comes out as text."""
+
+    def __init__(self, dialect: Dialect, tools: Tools, thinking: bool) -> None:
+        self._dialect, self._tools, self.thinking = dialect, tools, thinking
+        self._held = ""
+        self._opener: str | None = None  # inside a call, what began it
+        self._searched = 0  # how far a call's end has been looked for
+        self._fresh, self._after_marker = True, thinking  # nothing was said since the start, or the last marker
+
+    @property
+    def open_call(self) -> str | None:
+        """What there is of an unfinished call, after its marker."""
+        return None if self._opener is None else self._held
+
+    def push(self, text: str) -> list[Part]:
+        self._held += text
+        parts: list[Part] = []
+        while self._end_call(parts) if self._opener is not None else self._take_prose(parts):
+            pass
+        return parts
+
+    def finish(self, *, cut_off: bool) -> list[Part]:
+        held, opener, self._held, self._opener = self._held, self._opener, "", None
+        if opener is None:
+            return self._say(held.rstrip() if self.thinking else held)
+        calls = None if cut_off else read_calls(self._dialect, held, self._tools)
+        return [*calls] if calls else self._say(opener + held)
+
+    def _take_prose(self, parts: list[Part]) -> bool:
+        """Returns whether it passed a marker."""
+        dialect, held = self._dialect, self._held
+        opens = (*dialect.opens, *dialect.opens_first) if self._tools else ()
+        anywhere = [dialect.thinks[1]] if self.thinking else [*dialect.ignores, *(dialect.opens if opens else ())]
+        leading = [dialect.thinks[0], *opens] if self._fresh and not self.thinking else []
+        start = len(held) - len(held.lstrip())
+        found = [(held.find(marker), marker) for marker in anywhere if marker in held]
+        found += [(start, marker) for marker in leading if held.startswith(marker, start)]
+        if not found:
+            unsure = [start_of_unfinished(marker, held) for marker in anywhere]
+            unsure += [start for marker in leading if marker.startswith(held[start:])]
+            final = held[: min(unsure, default=len(held))].rstrip()
+            parts += self._say(final)
+            self._held = held[len(final) :]
+            return False
+        at, marker = min(found)
+        parts += self._say(before := held[:at].rstrip())
+        self._held, self._searched = held[at + len(marker) :], 0
+        if marker in opens:
+            self._opener = held[len(before) : at] + marker
+        else:
+            self.thinking, self._fresh, self._after_marker = marker == dialect.thinks[0], True, True
+        return True
+
+    def _end_call(self, parts: list[Part]) -> bool:
+        """The closing marker may also be inside a string. Then what comes before it is not a whole call."""
+        closes = self._dialect.closes
+        while closes and (at := self._held.find(closes, self._searched)) >= 0:
+            self._searched = at + 1
+            if calls := read_calls(self._dialect, self._held[:at], self._tools):
+                parts += calls
+                self._held, self._opener = self._held[at + len(closes) :], None
+                self._fresh = self._after_marker = True
+                return True
+        self._searched = max(self._searched, len(self._held) - len(closes))
+        return False
+
+    def _say(self, text: str) -> list[Part]:
+        text = text.lstrip() if self._fresh and self._after_marker else text
+        self._fresh &= not text
+        return [Thought(text) if self.thinking else Text(text)] if text else []

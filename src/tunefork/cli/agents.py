@@ -1,0 +1,116 @@
+"""`tunefork connect`, `disconnect` and `launch`."""
+
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+from collections.abc import Sequence
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from tunefork.agents import connections
+from tunefork.agents.known import Agent, Target, agent_named
+from tunefork.cli import background, client
+from tunefork.errors import RequestError, ResourceError
+from tunefork.library import installed
+from tunefork.progress import say
+
+_NO_KEY = "none"  # several agents refuse to run without one
+
+
+def connect(name: str, model: str | None, url: str, api_key: str | None) -> None:
+    agent, url = agent_named(name), client.origin(url)
+    serving = _served(url, api_key)
+    target, source = _target(agent, model, url, api_key, serving)
+    _save(agent, target)
+    if not serving:
+        key = " --api-key KEY" if api_key else ""
+        say(f"Start the server with: {shlex.join(['tunefork', 'serve', source, *_address(url)])}{key}")
+    if not shutil.which(agent.program):
+        say(f"Install the agent with: {agent.install}")
+    say(f"Then run: {shlex.join([agent.program, *agent.arguments(target)])}")
+
+
+def disconnect(name: str) -> None:
+    agent = agent_named(name)
+    paths = connections.disconnect(agent.name)
+    say(f"Took tunefork out of {', '.join(map(str, paths))}." if paths else f"{agent.name} is not connected.")
+
+
+def launch(name: str, model: str | None, url: str, api_key: str | None, more: Sequence[str]) -> int:
+    """Returns the agent's exit status."""
+    agent, url = agent_named(name), client.origin(url)
+    if not (program := shutil.which(agent.program)):
+        raise ResourceError(f"{agent.program} is not on the PATH. Install it with: {agent.install}")
+    serving = _served(url, api_key)
+    target, source = _target(agent, model, url, api_key, serving)
+    if not serving:
+        background.start([*_address(url), "--", source], api_key)
+    elif target.model.lower() not in map(str.lower, serving):
+        raise RequestError(
+            f"the server at {url} does not have {target.model}. Stop it with `tunefork stop`, and try again."
+        )
+    arguments, environment = agent.launch(target) if agent.launch else (agent.arguments(target), {})
+    if not agent.launch:
+        _save(agent, target)
+    with subprocess.Popen([program, *arguments, *more], env=os.environ | environment) as running:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the agent's
+        signal.signal(signal.SIGTERM, lambda *_: running.terminate())
+    return running.returncode if running.returncode >= 0 else 128 - running.returncode
+
+
+def _save(agent: Agent, target: Target) -> None:
+    paths = connections.connect(agent.name, agent.settings(target))
+    say(f"{agent.name} now uses {target.model} at {target.url}, by {' and '.join(map(str, paths))}.")
+    say(f"`tunefork disconnect {agent.name}` undoes that.")
+
+
+def _served(url: str, api_key: str | None) -> dict[str, int]:
+    """A running server's models and their windows, its own first."""
+    with suppress(client.NoServerError):
+        return {
+            model["id"]: model["context_length"] for model in client.call(url, api_key, "GET", "/v1/models")["data"]
+        }
+    return {}
+
+
+def _target(
+    agent: Agent, model: str | None, url: str, api_key: str | None, serving: dict[str, int]
+) -> tuple[Target, str]:
+    """And what to give `serve` for that model."""
+    local = installed.listing()
+    if model is None and not serving and len(local) != 1:
+        choices = f"; those that have run here are {', '.join(known.name for known in local)}" if local else ""
+        raise RequestError(f"name a model with --model{choices}")
+    source = model or next(iter(serving), None) or local[0].name
+    windows = {known.name: known.context for known in local} | serving
+    if name := next((name for name in windows if name.lower() == source.lower()), None):
+        window = windows[name]
+    else:
+        name, window = _inspect(source)
+        window = serving.get(name, window)
+    if window < agent.least_window:
+        say(
+            f"Warning: {name} has a window of {window:,} tokens, and {agent.name} needs {agent.least_window:,} or more."
+        )
+    return Target(url, name, window, api_key or _NO_KEY), source
+
+
+def _inspect(source: str) -> tuple[str, int]:
+    from tunefork.library.resolve import resolve_model
+    from tunefork.models import build_model
+    from tunefork.weights.gguf_file import read_gguf
+
+    resolved = resolve_model(source)
+    window = build_model(read_gguf(resolved.path)).context
+    installed.note(installed.Installed(resolved.name, str(resolved.path.absolute()), window))
+    return resolved.name, window
+
+
+def _address(url: str) -> list[str]:
+    try:
+        host, port = urlsplit(url).hostname, urlsplit(url).port or 80
+    except ValueError as error:
+        raise RequestError(f"--url is not valid: {error}") from None
+    return ["--host", str(host)] * (host != "127.0.0.1") + ["--port", str(port)] * (port != 7440)

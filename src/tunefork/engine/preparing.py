@@ -1,0 +1,62 @@
+"""From what a caller asks for to a task."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from typing import Any, TypeVar
+
+from tunefork.chat.conversation import Conversation
+from tunefork.chat.prompter import Opening
+from tunefork.engine.loading import LoadedModel
+from tunefork.engine.options import Options
+from tunefork.engine.outputs import ChatOutput
+from tunefork.engine.requests import Request
+from tunefork.engine.tasks import Generation
+from tunefork.errors import ContextOverflowError, RequestError
+from tunefork.sampling.settings import Sampling
+
+T = TypeVar("T", Options, Sampling)
+
+_MOST_CHARACTERS_A_TOKEN = 64  # far above any real text; what is longer is refused without being tokenized
+
+
+def generation(
+    model: LoadedModel,
+    prompt: str | Sequence[int] | Conversation,
+    sampling: Mapping[str, Any],
+    *,
+    max_tokens: int | None = None,
+    stop: str | Sequence[str] | None = None,
+    ignore_eos: bool = False,
+    stream: bool = False,
+    logprobs: int | None = None,
+) -> Generation:
+    stops = [stop] if isinstance(stop, str) else stop or ()
+    if not isinstance(stops, Sequence) or not all(isinstance(text, str) for text in stops):
+        raise RequestError("stop must be a string or a list of strings")
+    settings, forks, output = record(Sampling, sampling, model.sampling_defaults), list[int](), None
+    if isinstance(prompt, Conversation):
+        start = opening(model, prompt)
+        output = ChatOutput(model, prompt, start, stops)
+        prompt, forks = start.ids, start.forks
+    elif isinstance(prompt, str):
+        check_length(model.context, len(prompt))
+        prompt = model.tokenizer.encode_prompt(prompt)
+    return Generation(model, Request(prompt, max_tokens, settings, stops, ignore_eos, stream, forks, logprobs), output)
+
+
+def opening(model: LoadedModel, conversation: Conversation) -> Opening:
+    check_length(model.context, sum(len(message.text) for message in conversation.messages))
+    return model.prompter.open(conversation)
+
+
+def check_length(context: int, characters: int) -> None:
+    if characters > max(2**20, _MOST_CHARACTERS_A_TOKEN * context):
+        raise ContextOverflowError(characters, context, "characters")
+
+
+def record(kind: type[T], values: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> T:
+    """None means the default."""
+    known = [field.name for field in fields(kind)]
+    if unknown := values.keys() - known:
+        raise RequestError(f"unknown option {min(unknown)!r}; the options are {', '.join(known)}")
+    return kind(**{**(defaults or {}), **{name: value for name, value in values.items() if value is not None}})

@@ -1,0 +1,39 @@
+"""Who may use the server. Without a key that is this machine's programs, and never a web page from elsewhere."""
+
+import ipaddress
+import secrets
+from urllib.parse import urlsplit
+
+from fastapi import Request
+from starlette.exceptions import HTTPException
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower().removesuffix(".") == "localhost"
+
+
+def check(request: Request, api_key: str | None) -> None:
+    """A page that has its own name resolve to this machine passes the browser's checks, but sends that name as Host."""
+    host, origin = request.headers.get("host", ""), request.headers.get("origin")
+    if origin is not None and origin.lower().partition("://")[2] != host.lower():
+        raise HTTPException(403, "requests from other sites' pages are refused")
+    if api_key is None and not is_loopback(_hostname(host)):
+        raise HTTPException(403, "without --api-key, the server answers only as localhost or a loopback address")
+    if api_key is not None and request.scope["path"] != "/health" and not _has_key(request, api_key):
+        raise HTTPException(401, "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' or x-api-key")
+
+
+def _hostname(host: str) -> str:
+    try:
+        return "" if "@" in host else urlsplit(f"//{host}").hostname or ""
+    except ValueError:
+        return ""
+
+
+def _has_key(request: Request, api_key: str) -> bool:
+    scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+    given = [bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
+    return any(secrets.compare_digest(key.encode("latin-1"), api_key.encode()) for key in given)

@@ -1,0 +1,183 @@
+"""What the protocols have in common."""
+
+import json
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import asdict, replace
+from typing import ClassVar
+
+from tunefork.chat.conversation import Call, Conversation, Json, Part, Tool
+from tunefork.engine.requests import Admitted, Event, Finished, Logprob
+from tunefork.errors import ContextOverflowError, RequestError, ResourceError
+from tunefork.server.fields import Fields, is_too_deep
+
+MOST_TOOLS = 1024
+
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "seed")
+
+
+class Exchange(ABC):
+    """One request and its answer. The answer is built by streaming it, whether or not anybody gets those events."""
+
+    named_events: ClassVar[bool] = False  # whether each event's type is also its name
+
+    def __init__(self, body: Fields, model: str) -> None:
+        self.body, self.model, self.stream = body, model, body.get("stream", False)
+        self.created, self.warnings = int(time.time()), list[str]()
+        self.prompt_tokens, self.called = 0, False
+        self.parts: list[Part] = []
+
+    @abstractmethod
+    def request(self) -> Json:
+        """The prompt, and the options that each protocol names in its own way."""
+
+    @abstractmethod
+    def opening(self) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def part(self, part: Part) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def heartbeat(self) -> Json:
+        """A real event, since some clients do not count a comment as a sign of life."""
+
+    @abstractmethod
+    def closing(self, end: Finished) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def whole(self, end: Finished) -> Json: ...
+
+    def logprobs(self, logprobs: list[Logprob]) -> Iterable[Json]:
+        return ()
+
+    def failure(self, error: Exception) -> Json:
+        """The last event of a stream that fails."""
+        return describe(error)[1]
+
+    def arguments(self) -> Json:
+        """For `engine.preparing.generation`, which checks the values."""
+        body, sampling = self.body, {name: self.body.raw(name) for name in _SAMPLING}
+        biases = body.inner("logit_bias").values.items()
+        sampling["logit_bias"] = {int(key) if key.isdecimal() and len(key) < 10 else key: x for key, x in biases}
+        sampling["repetition_penalty"] = body.raw("repetition_penalty", "repeat_penalty")
+        return self.request() | {
+            "sampling": sampling,
+            "stream": self.stream,
+            "ignore_eos": body.get("ignore_eos", False),
+        }
+
+    def feed(self, event: Event) -> Iterator[Json]:
+        if isinstance(event, Admitted):
+            self.prompt_tokens = event.prompt_tokens
+            yield from self.opening()
+            return
+        for part in event.parts:
+            self.called |= isinstance(part, Call)
+            self.parts.append(replace(part, id=new_id("call")) if isinstance(part, Call) else part)
+            yield from self.part(self.parts[-1])
+        if isinstance(event, Finished):
+            self.prompt_tokens = event.timings.cache_n + event.timings.prompt_n
+            yield from self.closing(event)
+        elif event.logprobs:
+            yield from self.logprobs(list(event.logprobs))
+
+    def extras(self, end: Finished) -> Json:
+        warnings = [*self.warnings, *end.warnings]
+        return {"timings": asdict(end.timings), "cache": asdict(end.cache)} | (
+            {"warnings": warnings} if warnings else {}
+        )
+
+    def written(self, kind: type[Part]) -> str:
+        return "".join(part.text for part in self.parts if type(part) is kind and not isinstance(part, Call))
+
+    def skip_tool(self, tool: Fields) -> None:
+        self.warnings.append(
+            f"{tool.path} is left out: a tool of type {tool.raw('type')!r:.40} runs on a vendor's servers"
+        )
+
+
+def new_id(prefix: str) -> str:
+    """Some clients strip all but letters and digits from a call's id."""
+    return prefix + secrets.token_hex(12)
+
+
+def text_of(holder: Fields, name: str) -> str:
+    """A string, or parts. What a text model cannot take leaves a visible placeholder."""
+    if not isinstance(holder.raw(name), list):
+        return holder.get(name, "")
+    return "\n".join(map(part_text, holder.each(name)))
+
+
+def part_text(part: Fields) -> str:
+    kind = part.get("type", "text")
+    if kind.endswith("text") or kind == "refusal":
+        return part.get("refusal" if kind == "refusal" else "text", "")
+    return f"[{kind.removeprefix('input_').removesuffix('_url'):.40} omitted: this model reads only text]"
+
+
+def arguments_of(call: Fields, name: str) -> Json:
+    """Half-written arguments stay visible, as a string."""
+    if isinstance(value := call.raw(name), str):
+        with suppress(ValueError, RecursionError):
+            if isinstance(parsed := json.loads(value.strip() or "{}"), dict) and not is_too_deep(parsed):
+                return parsed
+    return value if isinstance(value, dict) else {} if value is None else {"unparsed": value}
+
+
+def tool_of(tool: Fields, schema: str, prefix: str = "") -> Tool:
+    name = prefix + tool.need("name", str)
+    if not 0 < len(name) <= 256 or not all(letter.isalnum() or letter in "_.-" for letter in name):
+        raise tool.error("name", "must be 1 to 256 letters, digits, dots, hyphens and underscores")
+    return Tool(name, tool.get("description", ""), tool.inner(schema).values, tool.get("strict", False))
+
+
+def tool_choice(body: Fields, name: Callable[[Fields], str]) -> tuple[list[str] | None, bool]:
+    """OpenAI's: which tools may be called, and whether one must be."""
+    if not isinstance(body.raw("tool_choice"), dict):
+        mode = body.choice("tool_choice", ("auto", "none", "required"), "auto")
+        return [] if mode == "none" else None, mode == "required"
+    choice = body.inner("tool_choice")
+    if choice.choice("type", ("function", "custom", "allowed_tools"), "function") != "allowed_tools":
+        return [name(choice)], True
+    allowed = choice.inner("allowed_tools") if choice.raw("allowed_tools") else choice
+    return list(map(name, allowed.each("tools"))), allowed.choice("mode", ("auto", "required"), "auto") == "required"
+
+
+def format_of(form: Fields, definition: Fields) -> Tool | None:
+    match form.choice("type", ("text", "json_object", "json_schema"), "text"):
+        case "json_object":
+            return Tool("the response format", "", {"type": "object"})
+        case "json_schema":
+            return Tool("the response format", "", definition.need("schema", dict), definition.get("strict", False))
+    return None
+
+
+def checked(conversation: Conversation) -> Conversation:
+    names = {tool.name for tool in conversation.tools}
+    if not conversation.messages:
+        raise RequestError("the conversation must have at least one message")
+    if len(conversation.tools) > MOST_TOOLS or len(names) < len(conversation.tools):
+        raise RequestError(f"tools must have different names, and be at most {MOST_TOOLS}")
+    if unknown := set(conversation.callable or ()) - names:
+        raise RequestError(f"tool_choice names {min(unknown)!r:.80}, which is not among the tools")
+    if conversation.must_call and not conversation.callable_tools:
+        raise RequestError("tool_choice requires a call, but there is no tool to call")
+    return conversation
+
+
+def error_body(status: int, message: str, code: str | None = None) -> Json:
+    """OpenAI's shape and Anthropic's at once: each is a subset of this."""
+    kinds = {401: "authentication", 403: "permission", 404: "not_found"}
+    kind = f"{kinds.get(status, 'invalid_request')}_error" if status < 500 else "server_error"
+    return {"type": "error", "error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+def describe(error: Exception) -> tuple[int, Json]:
+    status = 400 if isinstance(error, RequestError) else 503 if isinstance(error, ResourceError | MemoryError) else 500
+    if isinstance(error, ContextOverflowError):  # agents know an overflow by these words, and then compact
+        message = f"prompt is too long: {error.size} {error.unit} > {error.context} maximum. {error}"
+        return status, error_body(status, message, "context_length_exceeded")
+    return status, error_body(status, str(error) or type(error).__name__)
