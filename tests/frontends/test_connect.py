@@ -154,7 +154,7 @@ def test_the_commands(tmp_path, home):
     assert data(tmp_path / ".hermes/config.yaml")["model"]["context_length"] == 2048
     assert "Took tunefork out" in run("disconnect", "hermes").stderr
     assert "npm install -g @anthropic-ai/claude-code" in run("launch", "claude-code").stderr
-    (tmp_path / "claude").write_text('#!/bin/sh\necho "$ANTHROPIC_MODEL $ANTHROPIC_AUTH_TOKEN $1|$2"\nexit 7\n')
+    (tmp_path / "claude").write_text('#!/bin/sh\necho "$ANTHROPIC_MODEL $ANTHROPIC_AUTH_TOKEN $3|$4"\nexit 7\n')
     (tmp_path / "claude").chmod(0o755)
     try:
         first = run("launch", "claude-code", "--model", str(LLAMA), "--", "-p", "a b")

@@ -1,9 +1,11 @@
 """A real server on loopback, driven by OpenAI's own client and by hand."""
 
+import itertools
 import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import httpx
 import openai
@@ -136,6 +138,24 @@ def test_a_prompt_that_was_given_up_resumes_and_others_do_not_wait_for_it(http):
     assert again.json()["timings"]["cache_n"] > 50
 
 
+def test_a_long_prompt_is_kept_alive_by_each_protocols_own_events(http):
+    def after_the_opening(route, opening, body):
+        with http.stream("POST", f"/v1/{route}", json=body | {"stream": True}) as stream:
+            events = (json.loads(line[6:]) for line in stream.iter_lines() if line.startswith("data: "))
+            return next(itertools.islice(events, opening, None))
+
+    messages = [{"role": "user", "content": "x" * 10**6}]
+    asked = [("chat/completions", 1, {"messages": messages}), ("messages", 1, {"messages": messages})]
+    with ThreadPoolExecutor(3) as pool:
+        chat, ping, progress = pool.map(after_the_opening, *zip(*asked, ("responses", 2, {"input": messages})))
+    assert (chat["choices"][0]["delta"], ping["type"], progress["type"]) == (
+        {"content": ""},
+        "ping",
+        "response.in_progress",
+    )
+    until(lambda: running(http) == 0)
+
+
 def test_metrics_and_status_count_and_hold_no_text(http, url):
     def samples():
         families = text_string_to_metric_families(http.get("/metrics").text)
@@ -178,12 +198,15 @@ def test_a_port_in_use(url):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
-def test_stopping_the_server_fails_a_stream_visibly():
-    with serving() as (server, http):
-        with http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as stream:
-            lines = filter(None, stream.iter_lines())
-            next(lines)
-            server.terminate()
-            *_, last = lines
+def test_stopping_the_server_fails_each_protocols_stream_visibly():
+    body = ENDLESS | {"stream": True, "input": "Hi", "messages": [{"role": "user", "content": "Hi"}]}
+    with serving() as (server, http), ExitStack() as stack:
+        routes = ("completions", "chat/completions", "messages", "responses")
+        streams = [stack.enter_context(http.stream("POST", f"/v1/{route}", json=body)) for route in routes]
+        server.terminate()
+        *plain, failed = (
+            json.loads(stream.read().decode().rsplit("\ndata: ")[-1].removeprefix("data: ")) for stream in streams
+        )
         server.wait(60)
-    assert json.loads(last.removeprefix("data: "))["error"]["message"] == "the server is stopping"
+    assert [last["error"]["message"] for last in (*plain, failed["response"])] == ["the server is stopping"] * 4
+    assert (plain[2]["error"]["type"], failed["type"]) == ("overloaded_error", "response.failed")

@@ -38,6 +38,8 @@ def draws(logits, draw, team, steps=1):
         Draw(1.5, top_k=100, top_p=0.9, min_p=0.3),
         Draw(1.0, top_k=20, adjustments=ADJUSTMENTS),
         Draw(0.0, adjustments=ADJUSTMENTS),
+        Draw(1.0, top_p=0.9, adjustments=ADJUSTMENTS, allowed=np.packbits(np.arange(300) % 7 == 4, bitorder="little")),
+        Draw(1.0, top_k=50, allowed=np.uint8([0, 0b1010])),  # fewer than k, and a mask that ends early
     ],
     ids=lambda draw: f"{draw.temperature}-{draw.top_k}-{draw.top_p}-{draw.min_p}-{len(draw.adjustments)}",
 )

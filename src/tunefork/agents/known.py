@@ -35,6 +35,11 @@ class Target:
         return min(8192, self.window // 4)
 
     @property
+    def recent(self) -> int:
+        """Tokens that a compaction keeps as they are."""
+        return min(20000, self.window // 4)
+
+    @property
     def qualified(self) -> str:
         return f"{PROVIDER}/{self.model}"
 
@@ -47,7 +52,6 @@ class Agent:
     least_window: int  # twice its own preamble and tools, or what it insists on
     settings: Callable[[Target], Settings]
     launch: Callable[[Target], Launch] | None = None  # if it can be pointed at the server without saved settings
-    arguments: Callable[[Target], list[str]] = lambda target: []  # that it needs beside them
 
 
 def _path(variable: str, default: str) -> Path:
@@ -66,6 +70,13 @@ def _provider(target: Target, **more: object) -> dict[str, Any]:
     }
 
 
+def _compaction(target: Target) -> dict[Keys, Any]:
+    return {
+        ("compaction", "reserveTokens"): min(16384, target.window // 4),
+        ("compaction", "keepRecentTokens"): target.recent,
+    }
+
+
 def _pi(target: Target) -> Settings:
     folder = _path("PI_CODING_AGENT_DIR", "~/.pi/agent")
     return {
@@ -74,15 +85,18 @@ def _pi(target: Target) -> Settings:
             ("defaultProvider",): PROVIDER,
             ("defaultModel",): target.model,
             ("httpIdleTimeoutMs",): 0,
-            ("compaction", "reserveTokens"): min(16384, target.window // 4),
-            ("compaction", "keepRecentTokens"): min(20000, target.window // 4),
+            **_compaction(target),
         },
     }
 
 
 def _oh_my_pi(target: Target) -> Settings:
     provider = _provider(target, compat={"streamIdleTimeoutMs": 1000 * _WAIT_SECONDS})
-    return {_path("PI_CODING_AGENT_DIR", "~/.omp/agent") / "models.yml": {("providers", PROVIDER): provider}}
+    folder = _path("PI_CODING_AGENT_DIR", "~/.omp/agent")
+    return {
+        folder / "models.yml": {("providers", PROVIDER): provider},
+        folder / "config.yml": {("modelRoles", "default"): target.qualified, **_compaction(target)},
+    }
 
 
 def _opencode_provider(target: Target) -> dict[str, Any]:
@@ -118,6 +132,7 @@ def _openclaw(target: Target) -> Settings:
         _path("OPENCLAW_CONFIG_PATH", "~/.openclaw/openclaw.json"): {
             ("models", "providers", PROVIDER): _provider(target, timeoutSeconds=_WAIT_SECONDS),
             ("agents", "defaults", "model", "primary"): target.qualified,
+            ("agents", "defaults", "compaction", "keepRecentTokens"): target.recent,
         }
     }
 
@@ -160,7 +175,12 @@ def _claude_environment(target: Target) -> dict[str, str]:
 
 def _claude_code(target: Target) -> Settings:
     values: dict[Keys, Any] = {("env", name): value for name, value in _claude_environment(target).items()}
+    values["permissions", "defaultMode"] = "default"  # its automatic mode vets each command by a 33k-token request
     return {_path("CLAUDE_CONFIG_DIR", "~/.claude") / "settings.json": values}
+
+
+def _launch_claude(target: Target) -> Launch:
+    return ["--permission-mode", "default"], _claude_environment(target)
 
 
 def _cline(target: Target) -> Settings:
@@ -178,22 +198,8 @@ AGENTS = (
     Agent("hermes", "hermes", "pip install hermes-agent", 64_000, _hermes),
     Agent("openclaw", "openclaw", "npm install -g openclaw", 26_000, _openclaw),
     Agent("codex", "codex", "npm install -g @openai/codex", 24_000, _codex, _launch_codex),
-    Agent(
-        "claude-code",
-        "claude",
-        "npm install -g @anthropic-ai/claude-code",
-        28_000,
-        _claude_code,
-        lambda target: ([], _claude_environment(target)),
-    ),
-    Agent(
-        "oh-my-pi",
-        "omp",
-        "npm install -g bun @oh-my-pi/pi-coding-agent",
-        40_000,
-        _oh_my_pi,
-        arguments=lambda target: ["--model", target.qualified],
-    ),
+    Agent("claude-code", "claude", "npm install -g @anthropic-ai/claude-code", 28_000, _claude_code, _launch_claude),
+    Agent("oh-my-pi", "omp", "npm install -g bun @oh-my-pi/pi-coding-agent", 40_000, _oh_my_pi),
     Agent("cline", "cline", "npm install -g cline", 12_000, _cline),
 )
 

@@ -69,7 +69,7 @@ class ChatTemplate:
             raise RequestError(
                 "this model's chat template has no place for tools. Leave them out, or give one with --chat-template."
             )
-        return self.prompt([_checked(message, index) for index, message in enumerate(messages)], tools).ids
+        return self.prompt([_checked(message, n) for n, message in enumerate(messages)], tools, pinning=False).ids
 
     def prompt(
         self,
@@ -77,12 +77,13 @@ class ChatTemplate:
         tools: Sequence[Json] | None,
         switches: Json | None = None,
         markers: Collection[str] = (),
+        pinning: bool = True,
     ) -> Prompt:
-        """`markers` are further tokens that only the template may make."""
+        """`markers` are further tokens that only the template may make. Without `pinning`, most forks are not found."""
         mask = _Mask(self._tokenizer, self._control_starts, markers)
         masked = [mask.message(message) for message in messages]
         users = [message for message in masked if message["role"] == "user" and message["content"].strip()]
-        for message in users[:1] + users[1:][-1:]:
+        for message in users[:1] + users[1:][-1:] if pinning else ():
             end = len(message["content"].rstrip())
             message["content"] = message["content"][:end] + _PIN + message["content"][end:]
         text = self.render(masked, mask.value(tools or None), mask.value(switches or {}))

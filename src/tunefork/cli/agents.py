@@ -29,7 +29,7 @@ def connect(name: str, model: str | None, url: str, api_key: str | None) -> None
         say(f"Start the server with: {shlex.join(['tunefork', 'serve', source, *_address(url)])}{key}")
     if not shutil.which(agent.program):
         say(f"Install the agent with: {agent.install}")
-    say(f"Then run: {shlex.join([agent.program, *agent.arguments(target)])}")
+    say(f"Then run: {agent.program}")
 
 
 def disconnect(name: str) -> None:
@@ -51,7 +51,7 @@ def launch(name: str, model: str | None, url: str, api_key: str | None, more: Se
         raise RequestError(
             f"the server at {url} does not have {target.model}. Stop it with `tunefork stop`, and try again."
         )
-    arguments, environment = agent.launch(target) if agent.launch else (agent.arguments(target), {})
+    arguments, environment = agent.launch(target) if agent.launch else ([], {})
     if not agent.launch:
         _save(agent, target)
     with subprocess.Popen([program, *arguments, *more], env=os.environ | environment) as running:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import reduce
+from itertools import islice
 from typing import Any
 from urllib.parse import unquote
 
@@ -9,7 +10,7 @@ from tunefork.chat.conversation import Json
 
 TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
 
-_MOST_BRANCHES, _MOST_DEPTH = 1024, 16
+_MOST_VISITS, _MOST_DEPTH = 4096, 16
 _BY_CLASS = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 
 
@@ -19,12 +20,8 @@ def type_of(value: object) -> str:
 
 def branches(schema: object, root: Json) -> list[Json]:
     """Alternatives without references or unions, each of one type. An `enum` lists only values of that type."""
-    found: list[Json] = []
-    for branch in _expand(schema, root, 0):
-        found.append(branch)
-        if len(found) > _MOST_BRANCHES:
-            return [{"type": kind} for kind in TYPES]
-    return found
+    visits = list(islice(_expand(schema, root, 0), _MOST_VISITS))
+    return list(filter(None, visits)) if len(visits) < _MOST_VISITS else [{"type": kind} for kind in TYPES]
 
 
 def property_schema(root: Json, name: str) -> Json:
@@ -57,7 +54,9 @@ def relocated(schema: Any, prefix: str) -> Any:
     }
 
 
-def _expand(schema: object, root: Json, depth: int) -> Iterator[Json]:
+def _expand(schema: object, root: Json, depth: int) -> Iterator[Json | None]:
+    """None for each schema visited, so that the caller can bound the work."""
+    yield None
     if schema is False:
         return
     schema = schema if isinstance(schema, dict) and depth < _MOST_DEPTH else {}

@@ -1,0 +1,115 @@
+"""Runs the eight real agents against a server, each set up only by `tunefork connect`.
+
+Usage: python tests/clients/run.py FOLDER MODEL [AGENT...] [-- SERVE_OPTIONS]
+
+It installs the agents into FOLDER if they are not there, which needs npm and Node 24.16 or later. It then enters a
+network namespace that has only loopback (Linux), and gives each agent an empty environment and a scratch home folder.
+MODEL needs Qwen 3.5's template and a window of 64,000 tokens. Its weights may be random: see hook/sitecustomize.py.
+With CLIENT_UNSCRIPTED=1 the model itself must find the answer, and CLIENT_LAUNCH=1 goes through `tunefork launch`.
+"""
+
+import fcntl
+import json
+import os
+import secrets
+import shutil
+import socket
+import struct
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+PACKAGES = [
+    *("@earendil-works/pi-coding-agent@1.10.0", "cline@3.0.76", "opencode-ai@1.19.5", "@openai/codex@0.177.3"),
+    *("@anthropic-ai/claude-code@2.1.358", "openclaw@2026.9.6", "@oh-my-pi/pi-coding-agent@18.2.3", "bun"),
+]
+# Their install scripts do not run, so these are started from their platforms' packages.
+NATIVE = ["@anthropic-ai/claude-code-linux-x64", "opencode-linux-x64/bin", "@oven/bun-linux-x64/bin", ".bin"]
+COMMANDS = {
+    "pi": "pi -p",
+    "cline": "cline --timeout 1500",
+    "opencode": "opencode run",
+    "codex": "codex exec --skip-git-repo-check --sandbox danger-full-access",
+    "claude-code": "claude -p",
+    "openclaw": "openclaw agent --local --session-id one -m",
+    "hermes": "hermes chat -Q -q",
+    "oh-my-pi": "omp -p",
+}
+TUNEFORK = [sys.executable, "-m", "tunefork"]
+
+
+def install(folder):
+    if not (folder / "npm/node_modules").exists():
+        subprocess.run(["npm", "install", "--prefix", folder / "npm", "--ignore-scripts", *PACKAGES], check=True)
+    if not (folder / "hermes").exists():
+        subprocess.run([sys.executable, "-m", "venv", folder / "hermes"], check=True)
+        subprocess.run([folder / "hermes/bin/pip", "install", "hermes-agent==0.19.0"], check=True)
+
+
+def raise_loopback():
+    with socket.socket() as any_socket:
+        fcntl.ioctl(any_socket, 0x8914, struct.pack("16sH14x", b"lo", 0x41))  # SIOCSIFFLAGS: up and running
+
+
+def check(agent, folder, scratch):
+    """Whether it made a call, sent the result back, and got 95% of the earlier prompt from the cache."""
+    home, log, secret = scratch / agent, scratch / "log", secrets.choice(["marigold", "saffron", "juniper", "cobalt"])
+    home.mkdir()
+    log.write_text("")
+    (scratch / "project/notes.txt").write_text(f"The word is {secret}.\n")
+    programs = [*(folder / "npm/node_modules" / part for part in NATIVE), folder / "hermes/bin"]
+    path = os.pathsep.join(map(str, [*programs, Path(shutil.which("node")).parent, "/usr/bin", "/bin"]))
+    options = {"cwd": scratch / "project", "stdin": subprocess.DEVNULL, "capture_output": True, "text": True}
+    environment = {"HOME": str(home), "PATH": path}
+    program, *arguments = *COMMANDS[agent].split(), "Read the file notes.txt, and tell me the word that is in it."
+    if os.environ.get("CLIENT_LAUNCH"):
+        command = [*TUNEFORK, "launch", agent, "--", *arguments]
+    else:
+        subprocess.run([*TUNEFORK, "connect", agent], env=environment, check=True, **options)
+        command = [program, *arguments]
+    done = subprocess.run(command, env=environment, timeout=int(os.environ.get("CLIENT_SECONDS", "1800")), **options)
+    requests = [json.loads(line) for line in log.read_text().splitlines()]
+    asking = next((request for request in requests if request["called"]), None)
+    after = next((request for request in requests if secret in "".join(request["results"])), None)
+    if done.returncode or not (asking and after):
+        print(
+            f"{agent} failed with status {done.returncode}:",
+            requests,
+            done.stdout[-1500:],
+            done.stderr[-1500:],
+            flush=True,
+        )
+        return False
+    share = min(after["reused"] / asking["prompt"], 1)
+    print(f"{agent}: {share:.1%} of {asking['prompt']:,} tokens reused", *asking["warnings"], sep="; ", flush=True)
+    if os.environ.get("CLIENT_UNSCRIPTED"):
+        print(done.stdout)
+        return secret in done.stdout
+    return share >= 0.95
+
+
+def main():
+    folder, model, *rest = sys.argv[1:]
+    split = rest.index("--") if "--" in rest else len(rest)
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        install(Path(folder))
+        os.execvp("unshare", ["unshare", "--net", "--map-root-user", sys.executable, *sys.argv])
+    raise_loopback()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
+        scratch = Path(name)
+        (scratch / "project").mkdir()
+        hook = {"CLIENT_LOG": str(scratch / "log"), "CLIENT_FILE": str(scratch / "project/notes.txt")}
+        environment = os.environ | hook | {"PYTHONPATH": str(Path(__file__).absolute().parent / "hook")}
+        command = [*TUNEFORK, "serve", model, "--disk-cache", "off", *rest[split + 1 :]]
+        with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as server:
+            try:
+                next(line for line in server.stderr if line.startswith("Listening"))
+                passed = [check(agent, Path(folder).absolute(), scratch) for agent in rest[:split] or COMMANDS]
+            finally:
+                server.terminate()
+    sys.exit(not all(passed))
+
+
+if __name__ == "__main__":
+    main()
