@@ -57,6 +57,22 @@ def test_a_rendered_call_parses_back_at_every_split_and_the_next_turn_reuses_the
 
 
 @pytest.mark.parametrize("case", CASES)
+def test_text_beside_parallel_calls_leaves_the_reply_open(case):
+    def prompt(text):
+        calls = (Call("write", {"text": "one"}, "call00001"), Call("write", {"text": "two"}, "call00002"))
+        results = [Message("tool", f"Result of {call.id}.", call_id=call.id) for call in calls]
+        return spelled(
+            prompter(case)
+            .open(Conversation([*HISTORY, Message("assistant", text, "Why.", calls), *results], [TOOL]))
+            .ids
+        )
+
+    with_text = prompt("Let me look.")
+    assert all(word in with_text.partition("for me.")[2] for word in ("one", "two", "of call00001"))
+    assert with_text.partition("of call00002")[2] == prompt("").partition("of call00002")[2] != ""
+
+
+@pytest.mark.parametrize("case", CASES)
 def test_a_later_question_forks_at_a_named_position(case):
     model, answer = prompter(case), Message("assistant", "Here is the answer.", "Let me think about it.")
     first = model.open(Conversation(HISTORY, [TOOL]))

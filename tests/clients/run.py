@@ -54,21 +54,24 @@ def raise_loopback():
 
 def check(agent, folder, scratch):
     """Whether it made a call, sent the result back, and got 95% of the earlier prompt from the cache."""
-    home, log, secret = scratch / agent, scratch / "log", secrets.choice(["marigold", "saffron", "juniper", "cobalt"])
-    home.mkdir()
+    home, log, secret = (
+        Path(tempfile.mkdtemp(dir=scratch)),
+        scratch / "log",
+        secrets.choice(["marigold", "saffron", "juniper", "cobalt"]),
+    )
     log.write_text("")
-    (scratch / "project/notes.txt").write_text(f"The word is {secret}.\n")
+    (notes := scratch / "project/notes.txt").write_text(f"The word is {secret}.\n")
     programs = [*(folder / "npm/node_modules" / part for part in NATIVE), folder / "hermes/bin"]
     path = os.pathsep.join(map(str, [*programs, Path(shutil.which("node")).parent, "/usr/bin", "/bin"]))
     options = {"cwd": scratch / "project", "stdin": subprocess.DEVNULL, "capture_output": True, "text": True}
     environment = {"HOME": str(home), "PATH": path}
-    program, *arguments = *COMMANDS[agent].split(), "Read the file notes.txt, and tell me the word that is in it."
+    program, *arguments = *COMMANDS[agent].split(), f"Read the file {notes} and tell me the word that is in it."
     if os.environ.get("CLIENT_LAUNCH"):
         command = [*TUNEFORK, "launch", agent, "--", *arguments]
     else:
         subprocess.run([*TUNEFORK, "connect", agent], env=environment, check=True, **options)
         command = [program, *arguments]
-    done = subprocess.run(command, env=environment, timeout=int(os.environ.get("CLIENT_SECONDS", "1800")), **options)
+    done = subprocess.run(["timeout", os.environ.get("CLIENT_SECONDS", "1800"), *command], env=environment, **options)
     requests = [json.loads(line) for line in log.read_text().splitlines()]
     asking = next((request for request in requests if request["called"]), None)
     after = next((request for request in requests if secret in "".join(request["results"])), None)

@@ -199,10 +199,11 @@ def test_a_port_in_use(url):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 def test_stopping_the_server_fails_each_protocols_stream_visibly():
-    body = ENDLESS | {"stream": True, "input": "Hi", "messages": [{"role": "user", "content": "Hi"}]}
+    messages, body = [{"role": "user", "content": "Hi"}], {"stream": True, "ignore_eos": True}
     with serving() as (server, http), ExitStack() as stack:
-        routes = ("completions", "chat/completions", "messages", "responses")
-        streams = [stack.enter_context(http.stream("POST", f"/v1/{route}", json=body)) for route in routes]
+        prompts = {"completions": {"prompt": "Hi"}, "chat/completions": {"messages": messages}}
+        prompts |= {"messages": {"messages": messages}, "responses": {"input": "Hi"}}
+        streams = [stack.enter_context(http.stream("POST", f"/v1/{x}", json=body | prompts[x])) for x in prompts]
         server.terminate()
         *plain, failed = (
             json.loads(stream.read().decode().rsplit("\ndata: ")[-1].removeprefix("data: ")) for stream in streams

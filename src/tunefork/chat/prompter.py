@@ -17,7 +17,9 @@ _TOOL_GUIDE = """You can call these functions:
 
 To call them, reply with this and nothing else:
 <tool_call>[{{"name": "function_name", "arguments": {{"argument": "value"}}}}]</tool_call>
-Results come back in <tool_response> tags. If no call is needed, answer in plain text."""
+Never make up what a function would return. If no call is needed, answer in plain text."""
+# A model that was not trained on results tends to repeat its call.
+_AFTER_RESULTS = "\nIf this is enough, answer my request now, in plain words and without a function call."
 
 _PROBE_TOOL = Tool("probe", "A probe.", {"type": "object", "properties": {"text": {"type": "string"}}})
 _PROBE_CALL = Call("probe", {"text": "a b"}, "probe0001")
@@ -92,7 +94,7 @@ class Prompter:
         """As `transformers` hands it to templates, which differ in what they call the reasoning."""
         if message.role == "assistant" and message.calls and self._escapes_nothing:
             message = replace(message, calls=tuple(map(_escaped, message.calls)))
-        if message.role == "assistant" and message.calls and self.dialect.before_text:  # it has no room for both
+        if message.role == "assistant" and message.calls and not self.dialect.text_with_calls:
             message = replace(message, text="", reasoning=f"{message.reasoning}\n{message.text}".strip())
         return _message_form(message)
 
@@ -147,9 +149,10 @@ def _escaped(call: Call) -> Call:
 def _in_plain_text(messages: list[Message], tools: list[Json]) -> list[Message]:
     """For a template that knows no tools."""
 
-    def plain(message: Message) -> Message:
+    def plain(message: Message, following: Message | None) -> Message:
         if message.role == "tool":
-            return Message("user", f"<tool_response>\n{message.text}\n</tool_response>")
+            reminder = "" if following and following.role != "assistant" else _AFTER_RESULTS
+            return Message("user", f"<tool_response>\n{message.text}\n</tool_response>{reminder}")
         calls = json.dumps(
             [{"name": call.name, "arguments": call.arguments} for call in message.calls], ensure_ascii=False
         )
@@ -158,4 +161,5 @@ def _in_plain_text(messages: list[Message], tools: list[Json]) -> list[Message]:
 
     guide = [Message("system", _TOOL_GUIDE.format(tools=json.dumps(tools, ensure_ascii=False)))] if tools else []
     system = [message for message in messages[:1] if message.role == "system"]
-    return repair([*system, *guide, *map(plain, messages[len(system) :])])
+    turns = messages[len(system) :]
+    return repair([*system, *guide, *map(plain, turns, [*turns[1:], None])])

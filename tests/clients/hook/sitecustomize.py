@@ -60,6 +60,7 @@ def install():
                     "results": [x.text for x in prompt.messages if x.role == "tool"],
                     "warnings": task._output.warnings,
                 }
+                entry["reply"] = tokenizer.decode(task.text.ids[length:])
                 with Path(os.environ["CLIENT_LOG"]).open("a") as log:
                     log.write(json.dumps(entry) + "\n")
 

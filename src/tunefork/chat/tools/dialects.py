@@ -26,6 +26,7 @@ class Dialect:
     ignores: tuple[str, ...] = ()
     next_message: str = ""  # comes between a thought and what follows
     before_text: str = ""
+    text_with_calls: bool = True  # if not, its templates have no place for both, and the text joins the reasoning
     tokens: tuple[str, ...] = ()  # other markers
 
     @property
@@ -215,6 +216,7 @@ DIALECTS = (
         _read_gemma,
         _gemma_call,
         thinks=("<|channel>thought", "<channel|>"),
+        text_with_calls=False,
         tokens=(GEMMA_QUOTE, "<tool_response|>"),
     ),
     Dialect("pythonic", ("<|tool_call_start|>",), "<|tool_call_end|>", _read_python, _python_call, _listed),
@@ -235,6 +237,7 @@ DIALECTS = (
         ),
         next_message="<|start|>assistant",
         before_text="<|channel|>final<|message|>",
+        text_with_calls=False,
     ),
     Dialect("llama3_json", (), "", _read_llama, _llama_call, opens_first=('{"name":', '{"type": "function", "name":')),
 )

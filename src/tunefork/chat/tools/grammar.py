@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from tunefork.chat.conversation import Json
 from tunefork.chat.tools import schemas
@@ -80,13 +81,12 @@ class Grammar:
         if len(required) > _MOST_MEMBERS:
             raise ValueError(f"more than {_MOST_MEMBERS} required properties")
         names = [name for name in dict.fromkeys([*required, *known]) if known[name] is not False][:_MOST_MEMBERS]
-        items = [self.rule(object(), lambda x=name: member(quoted(x), known[x])) for name in names]  # type: ignore[misc]
+        if not (items := [self.rule(object(), partial(member, quoted(name), known[name])) for name in names]):
+            return '""'
         rest = f"m{len(self._names)}"
         self._names[rest] = rest
         more = [f"{separator} {item} {rest}::set_bit({n}) %if bit_clear({n})" for n, item in enumerate(items)]
         done = f'"" %if is_ones([0:{len(required)}])' if required else '""'
-        if not items:
-            return '""'
         self._rules.append(f"{rest}::_ : " + "\n  | ".join([done, *more]))
         return either(f"{item} {rest}::{1 << n:#x}" for n, item in enumerate(items)) + "?" * (not required)
 
