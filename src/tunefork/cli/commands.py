@@ -7,6 +7,7 @@ import typer
 
 import tunefork
 from tunefork.cli import completion
+from tunefork.cli.bench import bench
 from tunefork.errors import RequestError, check_integer
 from tunefork.progress import format_bytes, say
 
@@ -280,6 +281,7 @@ def settings() -> None:
 
 cache = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
 app.add_typer(cache, name="cache", help="The cached prefixes on disk.")
+app.add_typer(bench, name="bench", help="Judge any engine on the agent loop.")
 
 
 @cache.command()

@@ -1,0 +1,1 @@
+"""Judges any OpenAI-compatible engine on the agent loop, from outside: as an HTTP client."""

@@ -1,0 +1,5 @@
+"""`tunefork bench` and its commands. Each imports what it needs when it runs."""
+
+import typer
+
+bench = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
