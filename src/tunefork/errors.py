@@ -1,6 +1,9 @@
 """The errors that tunefork raises on purpose. Each message is one line that names the cause."""
 
+import re
 from numbers import Integral, Real
+
+_SIZE = re.compile(r"\s*(\d{1,18}(?:\.\d{1,9})?)\s*(?:([kmgt])(b|ib?)?|b)?\s*", re.IGNORECASE | re.ASCII)
 
 
 class TuneforkError(Exception):
@@ -51,3 +54,11 @@ def check_number(name: str, value: object, low: float, high: float) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or value < low or not value <= high:
         raise RequestError(f"{name} must be a number from {low:g} to {high:g}, not {value!r:.40}")
     return float(value)
+
+
+def check_size(name: str, size: object) -> int:
+    """KB, MB, GB and TB count in thousands. K, Ki and KiB, and so on, count in 1,024s."""
+    if not (found := _SIZE.fullmatch(str(size))):
+        raise RequestError(f"{name} must be a size such as 8GiB or 512MB, not {size!r:.40}")
+    base = 1000 if (found[3] or "").lower() == "b" else 1024
+    return int(float(found[1]) * base ** " kmgt".index((found[2] or " ").lower()))

@@ -1,17 +1,14 @@
 """The options of `load`, `run` and `serve`, checked before anything is downloaded."""
 
 import os
-import re
 from dataclasses import dataclass
 
-from tunefork.errors import RequestError, check_integer, check_number
+from tunefork.errors import RequestError, check_integer, check_number, check_size
 from tunefork.hardware import choice
 from tunefork.models.family import LARGEST_CONTEXT
 from tunefork.quant.kv import CODECS
 
 MOST_THREADS = 512
-
-_SIZE = re.compile(r"\s*(\d{1,18}(?:\.\d{1,9})?)\s*(?:([kmgt])(b|ib?)?|b)?\s*", re.IGNORECASE | re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -49,16 +46,8 @@ class Options:
 
     @property
     def memory_bytes(self) -> int | None:
-        return None if self.memory is None else _bytes("memory", self.memory)
+        return None if self.memory is None else check_size("memory", self.memory)
 
     @property
     def disk_bytes(self) -> int:
-        return 0 if str(self.disk_cache).lower() == "off" else _bytes("disk_cache", self.disk_cache)
-
-
-def _bytes(name: str, size: object) -> int:
-    """KB, MB, GB and TB count in thousands. K, Ki and KiB, and so on, count in 1,024s."""
-    if not (found := _SIZE.fullmatch(str(size))):
-        raise RequestError(f"{name} must be a size such as 8GiB or 512MB, not {size!r:.40}")
-    base = 1000 if (found[3] or "").lower() == "b" else 1024
-    return int(float(found[1]) * base ** " kmgt".index((found[2] or " ").lower()))
+        return 0 if str(self.disk_cache).lower() == "off" else check_size("disk_cache", self.disk_cache)
