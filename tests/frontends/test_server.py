@@ -11,7 +11,7 @@ import openai
 import pytest
 from frontends.servers import ENDLESS, KEY, TUNEFORK, command, serving, stop, until
 from prometheus_client.parser import text_string_to_metric_families
-from tiny import LLAMA, random_tokens
+from tiny import END_OF_TURN, LLAMA, random_tokens
 
 import tunefork
 
@@ -122,6 +122,18 @@ def test_overflow_gets_the_customary_error(client, http):
 def test_awkward_but_valid_bodies(http):
     body = b'\xef\xbb\xbf{"prompt": "a\\ud800", "max_tokens": 1, "stop": null, "n": 1, "echo": false, "user": "x"}'
     assert http.post("/v1/completions", content=body).json()["usage"]["prompt_tokens"] == 4
+
+
+def test_tokenize_has_the_shape_of_llama_servers(http):
+    def tokens(content, **options):
+        return http.post("/tokenize", json={"content": content, **options}).json()["tokens"]
+
+    tokenizer = tunefork.load_tokenizer(LLAMA)
+    ending = tokenizer.spelling(END_OF_TURN)
+    assert tokens(f"Hi{ending}") == [*tokenizer.encode("Hi"), END_OF_TURN]
+    assert tokens(ending, parse_special=False) == tokenizer.encode(ending) != [END_OF_TURN]
+    assert [token["piece"] for token in tokens(f"aé{ending}", with_pieces=True)] == ["a", [0xC3], [0xA9], ending]
+    assert http.post("/tokenize", json={"content": 5}).json()["error"]["message"] == "content must be a string"
 
 
 def test_a_client_that_leaves_frees_the_engine(http):

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any, TypeVar
 
-from tunefork.chat.conversation import Conversation
+from tunefork.chat.conversation import Conversation, Json
 from tunefork.chat.prompter import Opening
+from tunefork.chat.tokenizer import Tokenizer
 from tunefork.engine.loading import LoadedModel
 from tunefork.engine.options import Options
 from tunefork.engine.outputs import ChatOutput
@@ -47,6 +48,24 @@ def generation(
 def opening(model: LoadedModel, conversation: Conversation) -> Opening:
     check_length(model.context, sum(len(message.text) for message in conversation.messages))
     return model.prompter.open(conversation)
+
+
+def tokenized(
+    model: LoadedModel, content: str, add_special: bool, parse_special: bool, with_pieces: bool
+) -> list[int] | list[Json]:
+    """As llama-server's `/tokenize`: a piece is text, or its bytes if it is only a part of a character."""
+    check_length(model.context, len(content))
+    tokenizer = model.tokenizer
+    ids = tokenizer.encode_prompt("") if add_special else []
+    ids += tokenizer.encode_parts(tokenizer.split_controls(content) if parse_special else [content])
+    return [{"id": token, "piece": _piece(tokenizer, token)} for token in ids] if with_pieces else ids
+
+
+def _piece(tokenizer: Tokenizer, token: int) -> str | list[int]:
+    try:
+        return tokenizer.piece(token).decode() or tokenizer.spelling(token)
+    except UnicodeDecodeError:
+        return list(tokenizer.piece(token))
 
 
 def check_length(context: int, characters: int) -> None:

@@ -58,7 +58,7 @@ class Worker:
         os._exit(1)
 
     def _answer(self, number: int, command: str, argument: Any) -> None:
-        from tunefork.engine.preparing import generation, opening
+        from tunefork.engine.preparing import generation, opening, tokenized
         from tunefork.engine.status import describe
 
         try:
@@ -70,6 +70,9 @@ class Worker:
                 return
             if command == "count":
                 self._reply(number, len(opening(self._runner.model, argument).ids))
+                return
+            if command == "tokenize":
+                self._reply(number, tokenized(self._runner.model, **argument))
                 return
             task = generation(self._runner.model, **argument)
             task.listener = lambda events: self._reply(number, events, last=task.over)

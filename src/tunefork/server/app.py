@@ -85,6 +85,13 @@ def _add_model_routes(app: FastAPI, supervisor: Supervisor, metrics: Metrics) ->
         count = await supervisor.answer("count", Messages(body, "").conversation(), named(body))
         return json_response(200, {"input_tokens": count})
 
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        body = await read_body(request)
+        defaults = {"content": "", "add_special": False, "parse_special": True, "with_pieces": False}
+        asked = {name: body.get(name, default) for name, default in defaults.items()}
+        return json_response(200, {"tokens": await supervisor.answer("tokenize", asked, named(body))})
+
     @app.get("/v1/models")
     async def models() -> Response:
         windows = {supervisor.name: supervisor.window} | {model.name: model.context for model in others()}

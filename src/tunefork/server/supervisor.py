@@ -14,7 +14,7 @@ from tunefork.platform import processes
 from tunefork.progress import say
 
 State = Literal["ok", "unloaded", "loading", "restarting", "stopping"]
-Command = Literal["complete", "count", "status", "profiles"]
+Command = Literal["complete", "count", "tokenize", "status", "profiles"]
 Inbox = asyncio.Queue[Any]
 
 _UNLOAD_AFTER = 3  # times the idle time, and at least `_LEAST_LOADED` seconds
