@@ -1,0 +1,1 @@
+"""`bench quality`: whether an engine's answers hold up, whatever their speed."""
