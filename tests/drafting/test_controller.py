@@ -55,8 +55,12 @@ class Simulation(Drafter):
         plain = (len(self.texts[0]) - len(self.tokens[0])) * self.cost(len(self.texts))
         while going := [n for n, text in enumerate(self.texts) if len(self.tokens[n]) < len(text)]:
             candidates = [Candidate(n, self.tokens[n], len(self.texts[n]) - len(self.tokens[n]) - 1) for n in going]
-            drafts = self.controller.choose(
-                candidates, len(going), 256, lambda n, count: Ask(n, self.tokens[n], (), 0, count)
+            drafts = (
+                {}
+                if self.controller.rests(len(going))
+                else self.controller.choose(
+                    candidates, len(going), 256, lambda n, count: Ask(n, self.tokens[n], (), 0, count)
+                )
             )
             rows = len(going) + sum(len(draft.tokens) for draft in drafts.values())
             self.now += self.cost(rows)

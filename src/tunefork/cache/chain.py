@@ -21,6 +21,7 @@ class Chain:
         self._state: Block | None = None  # the slot that steps write
         self._spare: Block | None = None  # and that tentative ones write, if they must leave it as it is
         self._state_at = 0
+        self._places: tuple[int, ...] = ()  # of the pages, until they change
 
     @property
     def blocks(self) -> list[Block]:
@@ -47,8 +48,10 @@ class Chain:
         return self.slots[0], self._spare.place if self._spare else EMPTY_SLOT
 
     @property
-    def places(self) -> list[int]:
-        return [page.place for page in self.pages]
+    def places(self) -> tuple[int, ...]:
+        if len(self._places) != len(self.pages):
+            self._places = tuple(page.place for page in self.pages)
+        return self._places
 
     @property
     def complete(self) -> bool:
@@ -86,7 +89,9 @@ class Chain:
     def publish(self, end: int, snapshot: Block | None = None) -> None:
         """The pages are filled up to `end`."""
         for index in range(self.done // PAGE, pages_for(end)):
-            self.pages[index] = self._pool.publish(self.pages[index], self.text.key(index), self.text.page(index, end))
+            page = self._pool.publish(self.pages[index], self.text.key(index), self.text.page(index, end))
+            if page is not self.pages[index]:
+                self.pages[index], self._places = page, ()
         self.done = end
         if snapshot:
             index = (end - 1) // PAGE
@@ -112,7 +117,7 @@ class Chain:
             self._pool.drop(self.snapshots.pop(position))
         while len(self.pages) > pages_for(length):
             self._pool.drop(self.pages.pop())
-        self.done = min(self.done, length)
+        self.done, self._places = min(self.done, length), ()
 
     def release(self) -> None:
         self.cut(0)

@@ -56,7 +56,7 @@ class Pool:
 
     @property
     def spare_bytes(self) -> int:
-        return sum(len(ids.spare) * ids.memory.page_bytes for ids in self._ids.values())
+        return len(self._ids[False].spare) * self.page_bytes + len(self._ids[True].spare) * self.state_bytes
 
     def bytes_for(self, tokens: int) -> int:
         """The least in which a sequence can run."""

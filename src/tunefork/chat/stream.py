@@ -39,13 +39,15 @@ class TextStream:
         """Like `push`, for text that is decoded already."""
         if self.stopped:
             return ""
+        if not self._stops:
+            return new_text
         text = self._held + new_text
         matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if matches:
             end, start = min(matches)
             self.stopped, self.stop_string, self._held = True, text[start:end], ""
             return text[:start]
-        final = min((start_of_unfinished(stop, text) for stop in self._stops), default=len(text))
+        final = min(start_of_unfinished(stop, text) for stop in self._stops)
         self._held = text[final:]
         return text[:final]
 

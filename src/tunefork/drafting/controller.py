@@ -31,7 +31,7 @@ class _Reply:
     forgone: float = 0.0  # seconds a token that the model would have saved, on average over the latest tokens
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Candidate:
     """A sequence that is decoding. Its last token is the anchor."""
 
@@ -47,13 +47,16 @@ class Draft:
     tokens: list[int]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Option:
     """A draft that costs nothing to make."""
 
     source: Source
     tokens: list[int]
     chances: list[float]
+
+
+_NOTHING = _Option("lookup", [], [])
 
 
 class Controller:
@@ -65,23 +68,19 @@ class Controller:
         self._resting = 0  # rounds
         self._pass_share, self._row_share = 0.1, 0.03  # of a plain step's time: the model's pass, and catching up a row
 
+    def rests(self, replies: int) -> bool:
+        """Whether this round goes without looking for drafts."""
+        if resting := self._resting > 0 and replies > _FEW:
+            self._resting -= 1
+        return resting
+
     def choose(
         self, candidates: Sequence[Candidate], rows: int, most_rows: int, prepare: Callable[[Hashable, int], Ask | None]
     ) -> dict[Hashable, Draft]:
         """For a step that has so many rows without drafts. `prepare` makes room for a draft, or says there is none."""
-        if self._resting and len(candidates) > _FEW:
-            self._resting -= 1
-            return {}
-        drafts = self._choose(candidates, rows, most_rows, prepare)
-        self._resting = 0 if drafts else _REST
-        return drafts
-
-    def _choose(
-        self, candidates: Sequence[Candidate], rows: int, most_rows: int, prepare: Callable[[Hashable, int], Ask | None]
-    ) -> dict[Hashable, Draft]:
-        options = [self._free_option(candidate) for candidate in candidates]
-        if self._streak == _PLAIN_EVERY or not (self.model or any(option.tokens for option in options)):
-            self._streak = 0
+        options = list(map(self._free_option, candidates))
+        if self._streak == _PLAIN_EVERY or (not self.model and options.count(_NOTHING) == len(options)):
+            self._streak, self._resting = 0, _REST
             return {}
         free = best_widths([o.chances for o in options], most_rows - rows, lambda counts: self._seconds(rows, counts))
         plain = len(candidates) / self.costs.seconds(rows)
@@ -97,7 +96,9 @@ class Controller:
                 else:
                     drafts[candidate.key] = Draft(option.source, option.tokens[:count])
         self._streak = self._streak + 1 if drafts or asks else 0
-        return drafts | self._ask_model(asks)
+        drafts |= self._ask_model(asks)
+        self._resting = 0 if drafts else _REST
+        return drafts
 
     def note(self, draft: Draft, accepted: int, refused: bool) -> None:
         """Lookups are scored without being verified, as the reply goes on."""
@@ -117,10 +118,10 @@ class Controller:
     def _free_option(self, candidate: Candidate) -> _Option:
         length, most = len(candidate.tokens), min(candidate.most, MOST_DRAFTED)
         state = self._sequences.get(candidate.key) or self._sequences.setdefault(candidate.key, _Reply(length, length))
-        state.forgone, state.seen = state.forgone * (1 - 1 / _LATEST) ** (length - state.seen), length
+        state.forgone, state.seen = state.forgone and state.forgone * (1 - 1 / _LATEST) ** (length - state.seen), length
         tokens, chances = self._lookup.draft(state.copying, candidate.tokens, most)
-        if not (forced := list(candidate.forced[:most])):
-            return _Option("lookup", tokens, chances)
+        if not (candidate.forced and (forced := list(candidate.forced[:most]))):
+            return _Option("lookup", tokens, chances) if tokens else _NOTHING
         sure = [self.rates["grammar"].value] * len(forced)
         if tokens[: len(forced)] == forced:
             return _Option("lookup", tokens, sure + chances[len(sure) :])

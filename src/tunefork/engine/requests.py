@@ -54,7 +54,7 @@ class Logprob:
     logprob: float
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Stepped:
     """One step is over. During a prompt, it has no token."""
 

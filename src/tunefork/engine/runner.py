@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from itertools import compress
 from typing import TypeVar, cast
 
 from tunefork.engine.keeper import Keeper
@@ -23,7 +24,7 @@ from tunefork.progress import format_bytes
 T = TypeVar("T")
 
 MOST_WAITING = 256
-_MULTIPLIES_A_SECOND = 25e9  # of one thread; a low guess, until a step has been timed
+_CAUTION = 2  # until a step has been timed, a prompt's row is taken to cost so many times its products
 _SHORTEST_REST = 0.03  # seconds; rests are saved up, since each one leaves the cores cold
 
 
@@ -32,7 +33,8 @@ class Runner:
         self.model, self.power = model, float(options.power)
         self._inbox = queue.SimpleQueue[Callable[[], object]]()
         self.keeper = Keeper(model, options, self._inbox.put)
-        row_seconds = model.costs.multiplies / (_MULTIPLIES_A_SECOND * model.team.threads)
+        rows, seconds = max(model.runtime.step_seconds.items())
+        row_seconds = _CAUTION * seconds / rows
         self.scheduler = Scheduler(self.keeper.cache, model.executor.most_rows, row_seconds, model.costs.doubling_depth)
         self.rounds = None if options.draft == "off" else Rounds(model, self.keeper.cache)
         if rounds := self.rounds:
@@ -113,8 +115,8 @@ class Runner:
 
     def _receive(self, seconds: float) -> None:
         """Do what was posted, waiting so long for the first of it."""
-        with suppress(queue.Empty):
-            if seconds > 0:
+        if seconds > 0:
+            with suppress(queue.Empty):
                 self._inbox.get(timeout=seconds)()
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
@@ -135,9 +137,13 @@ class Runner:
         if not turn.batch:
             return self.keeper.next_look - now
         self.keeper.stay_within_budget()
-        self._step(cast(list[tuple[Task, int]], turn.batch))
-        seconds = (time.perf_counter() - now) * 100 / self.power
-        self._rest_until = max(self._rest_until, now - _SHORTEST_REST) + seconds if self.power < 100 else -math.inf
+        self._step(cast("list[tuple[Task, int]]", turn.batch))
+        if self.power < 100:
+            self._rest_until = (
+                max(self._rest_until, now - _SHORTEST_REST) + (time.perf_counter() - now) * 100 / self.power
+            )
+        else:
+            self._rest_until = -math.inf
         return 0.0
 
     def _step(self, batch: list[tuple[Task, int]]) -> None:
@@ -159,8 +165,7 @@ class Runner:
             for task, _ in batch:
                 self._fail(task, error, sound=False)
             return
-        sound: list[tuple[Job, int]] = [entry for entry, rows in zip(batch, kept) if rows]
-        self.scheduler.advance(sound, (now - began) * 100 / self.power)
+        self.scheduler.advance(list(compress(batch, kept)), (now - began) * 100 / self.power)
         for task, _ in batch:
             if task.over:
                 self.scheduler.remove(task, now)
@@ -171,7 +176,10 @@ class Runner:
         for (task, count), segment in zip(batch, segments):
             try:
                 task.accept(first, drawn[first : first + segment.wanted])
-                kept.append(count + task.agreed_rows)
+                if self.rounds:
+                    self.rounds.count(task)
+                task.tell()
+                kept.append(count + task.agreed)
             except DeviceError:
                 raise
             except Exception as error:  # it belongs to this request

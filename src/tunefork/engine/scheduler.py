@@ -3,7 +3,7 @@
 import bisect
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 from tunefork.cache.cache import Cache, Client, Room
@@ -24,7 +24,7 @@ class Job(Client):
     arrival: int = -1
     waiting_since: float = 0.0
     admitted: bool = False  # once it is, only a lack of memory with nothing else running can refuse it
-    agreed_rows: int = 0  # of the last step, those that were drafted and stand
+    agreed: int = 0  # of the last step's rows, those that were drafted and stand
     tentative: bool = False  # whether that step wrote to its spare slot
     leader: "tuple[Job, int] | None" = None  # it waits until that job has computed so many tokens
 
@@ -37,11 +37,11 @@ class Job(Client):
         return self.chain.done if self.chain else 0
 
 
-@dataclass
 class Turn:
-    batch: list[tuple[Job, int]] = field(default_factory=list)  # with their counts of rows
-    admitted: list[Job] = field(default_factory=list)
-    refused: list[Job] = field(default_factory=list)
+    def __init__(self) -> None:
+        self.batch: list[tuple[Job, int]] = []  # with their counts of rows
+        self.admitted: list[Job] = []
+        self.refused: list[Job] = []
 
 
 class Scheduler:
@@ -71,31 +71,34 @@ class Scheduler:
 
     def plan(self, now: float) -> Turn:
         turn, self._now = Turn(), now
-        stalled = [job for job in self.running.copy() if not self._grow(job)]
+        stalled = [job for job in self.running.copy() if not ((job.chain and job.chain.complete) or self._grow(job))]
         if self.waiting:
             self._admit(turn, blocked=any(job.chain for job in stalled))
-        ready = [job for job in self.running if job.chain and not job.chain.loading and job not in stalled]
-        rows = dict.fromkeys([job for job in ready if job.left == 1], 1)
-        prompts = [job for job in ready if job.left > 1]
-        replies_turn = rows and self._owed_to_replies > 0 and all(job.left > _LONG_PROMPT for job in prompts)
-        if prompts and not replies_turn:
-            rows |= self._prompt_rows(prompts, len(rows))
-        # Sequences that share pages become neighbours, which lets the device read those pages once.
-        turn.batch = sorted(rows.items(), key=_order) if len(rows) > 1 else list(rows.items())
+        batch, prompts = turn.batch, []
+        for job in self.running:
+            if job.chain and not job.chain.loading and job not in stalled:
+                if (left := job.left) == 1:
+                    batch.append((job, 1))
+                elif left:
+                    prompts.append(job)
+        if prompts and not (batch and self._owed_to_replies > 0 and all(job.left > _LONG_PROMPT for job in prompts)):
+            batch += self._prompt_rows(prompts, len(batch)).items()
+        if len(batch) > 1:  # sequences that share pages become neighbours, which lets the device read those pages once
+            batch.sort(key=_order)
         return turn
 
     def advance(self, batch: list[tuple[Job, int]], seconds: float) -> None:
         """The step is done, and took this long with any rest that follows it."""
-        prompts = [job for job, count in batch if count > 1]
-        if prompts and sum(count for _, count in batch) >= _ROWS_SHARED:
+        rows = sum([count for _, count in batch])
+        prompting = rows > len(batch)
+        if prompting and rows >= _ROWS_SHARED:
             measured = seconds / sum(count * self._weight(job) for job, count in batch)
             self._row_seconds = max(measured, (measured + self._row_seconds) / 2)
-        self._owed_to_replies = _DECODE_SHARE * seconds if prompts else self._owed_to_replies - seconds
         for job, count in batch:
             assert job.chain
-            job.stepped = True
-            end = job.chain.done + count + job.agreed_rows
+            job.stepped, end = True, job.chain.done + count + job.agreed
             job.chain.advance(end, snapshot=end in job.marks, tentative=job.tentative)
+        self._owed_to_replies = _DECODE_SHARE * seconds if prompting else self._owed_to_replies - seconds
 
     def _grow(self, job: Job) -> bool:
         """Under pressure, the cache first evicts. Then the youngest job is preempted, to resume from the cache."""
@@ -169,6 +172,6 @@ def _arrival(job: Job) -> int:
     return job.arrival
 
 
-def _order(entry: tuple[Job, int]) -> tuple[bool, list[int]]:
+def _order(entry: tuple[Job, int]) -> tuple[bool, tuple[int, ...]]:
     job, count = entry
-    return count > 1, job.chain.places if job.chain else []
+    return count > 1, job.chain.places if job.chain else ()

@@ -3,8 +3,9 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import takewhile
+from typing import Literal
 
 import numpy as np
 
@@ -33,6 +34,15 @@ Listener = Callable[[Sequence[Event] | Exception], None]  # it is called between
 _GREEDY = Draw()
 
 
+@dataclass
+class Tally:
+    """What drafting has done for a reply."""
+
+    drafted: int = 0
+    accepted: int = 0
+    saved_seconds: float = 0.0
+
+
 class Task(Job, ABC):
     def __init__(self, model: LoadedModel, token_ids: Sequence[int], reply_room: int) -> None:
         super().__init__(Text(_checked(model, token_ids, reply_room)))
@@ -41,10 +51,10 @@ class Task(Job, ABC):
 
     def segment(self, count: int, wanted: int = 0, draw: Draw = _GREEDY) -> Segment:
         """For a step that computes so many of its tokens."""
-        assert self.chain
-        return Segment(
-            self.text.ids[self.done : self.done + count], self.done, self.chain.places, wanted, draw, self.chain.slots
-        )
+        chain = self.chain
+        assert chain
+        done = chain.done
+        return Segment(self.text.ids[done : done + count], done, chain.places, wanted, draw, chain.slots)
 
     @abstractmethod
     def step(self, count: int) -> Segment: ...
@@ -52,6 +62,10 @@ class Task(Job, ABC):
     @abstractmethod
     def accept(self, first: int, drawn: list[int]) -> None:
         """Take a step's outputs, which start at row `first`. Its chain has not advanced yet."""
+
+    @abstractmethod
+    def tell(self) -> None:
+        """Give the listener what it should have after a step."""
 
     def broken(self) -> ModelError:
         return ModelError(f"{self.model.name} computed logits that are not finite; its weights may be damaged")
@@ -64,9 +78,9 @@ class Generation(Task):
     def __init__(self, model: LoadedModel, request: Request, output: Output | None = None) -> None:
         super().__init__(model, request.prompt, reply_room=1)
         self._prompt_length = len(self.text)
-        self._limit = model.window - len(self.text)
+        self.room = model.window - len(self.text)  # how many more tokens the reply may have
         if request.max_tokens is not None:
-            self._limit = min(self._limit, check_integer("max_tokens", request.max_tokens, 1, 2**63))
+            self.room = min(self.room, check_integer("max_tokens", request.max_tokens, 1, 2**63))
         if len(request.snapshots) > MOST_SNAPSHOTS:
             raise RequestError(f"a request may ask for at most {MOST_SNAPSHOTS} snapshots")
         self.marks = {check_integer("a snapshot's position", at, 1, len(self.text)) for at in request.snapshots}
@@ -75,9 +89,8 @@ class Generation(Task):
         if request.logprobs is not None:
             check_integer("the number of logprobs", request.logprobs, 0, MOST_LOGPROBS)
         self._output, self._unsent = output or Output(model.tokenizer, request.stop), list[Event]()
-        self.draft, self._later, self.agreed = list[int](), list[Draw](), 0
-        self.round_seconds: tuple[float, float] | None = None  # a plain step's, and this round's, if it speculates
-        self._drafted, self._accepted, self._saved = 0, 0, 0.0
+        self.draft, self._later, self.tally = list[int](), list[Draw](), Tally()
+        self.ending: Literal["stop", "length"] | None = None  # once it has its last token
         self._stepped_chain: object = None
         self._made_at, self._started_at, self._first_token_at = time.perf_counter(), 0.0, 0.0
 
@@ -88,12 +101,7 @@ class Generation(Task):
     @property
     def is_decoding(self) -> bool:
         """Whether only its last token is left, and a step has been run since it started or resumed."""
-        return self.left == 1 and self.chain is self._stepped_chain and len(self.text) > self._prompt_length
-
-    @property
-    def room(self) -> int:
-        """How many more tokens the reply may have."""
-        return self._limit - (len(self.text) - self._prompt_length)
+        return self.left == 1 and self.chain is self._stepped_chain and len(self.text.ids) > self._prompt_length
 
     @property
     def reply(self) -> Ids:
@@ -109,77 +117,68 @@ class Generation(Task):
         self.draft = tokens[: len(masks)]
         self._later = [_masked(draw, mask) for draw, mask in zip(self._sampler.draws_after(self.draft), masks)]
 
-    def end_round(self) -> None:
-        self.draft, self.agreed, self.round_seconds = [], 0, None
-
     def step(self, count: int) -> Segment:
         self._started_at, self._stepped_chain = self._started_at or time.perf_counter(), self.chain
         segment = self.segment(count, int(count == self.left), _masked(self._sampler.draw(), self._output.allowed))
-        self.agreed_rows, self.tentative = 0, bool(self.draft and self.model.runtime.plan.recurrent)
-        if not self.draft:
-            return segment
-        assert self.chain
-        slots = self.chain.tentative_slots if self.tentative else segment.slots
-        tokens = [*segment.tokens, *self.draft]
-        return replace(
-            segment, tokens=tokens, wanted=len(tokens), slots=slots, later=self._later, tentative=self.tentative
-        )
+        self.agreed, self.tentative = 0, bool(self.draft and self.model.runtime.plan.recurrent)
+        if self.draft:
+            assert self.chain
+            segment.tokens, segment.wanted, segment.later = (
+                [*segment.tokens, *self.draft],
+                1 + len(self.draft),
+                self._later,
+            )
+            if self.tentative:
+                segment.tentative, segment.slots = True, self.chain.tentative_slots
+        return segment
 
     def accept(self, first: int, drawn: list[int]) -> None:
-        self._drafted += len(self.draft)
-        self._saved -= self.round_seconds[1] if self.round_seconds else 0.0
-        for index, token in enumerate(drawn):
-            if token < 0:
-                raise self.broken()
-            agrees = index < len(self.draft) and token == self.draft[index]
-            self.agreed_rows, self.agreed, self._accepted = index, self.agreed + agrees, self._accepted + agrees
-            self._saved += self.round_seconds[0] if self.round_seconds else 0.0
-            self._add(token, first + index)
+        if not drawn:
+            self._unsent += [Stepped()] * self._request.stream
+            return
+        self._add(drawn[0], first)
+        for drafted, draw in zip(self.draft, self._later):
             # A grammar that starts in the middle of a draft was not there for the next row's draw.
-            if self.over or not agrees or (self._output.allowed is None) != (self._later[index].allowed is None):
+            if self.ending or drafted != drawn[self.agreed] or (self._output.allowed is None) != (draw.allowed is None):
                 break
-        if not drawn and self._request.stream:
-            self._unsent.append(Stepped())
+            self.agreed += 1
+            self._add(drawn[self.agreed], first + self.agreed)
+
+    def tell(self) -> None:
+        if self.ending:
+            self._finish(cut_off=self.ending == "length")
         if self._request.stream or self.over:
             events, self._unsent = self._unsent, []
             self.listener(events)
 
     def _add(self, token: int, row: int) -> None:
-        self._first_token_at = self._first_token_at or time.perf_counter()
+        if token < 0:
+            raise self.broken()
+        request, self._first_token_at = self._request, self._first_token_at or time.perf_counter()
         self.text.ids.append(token)
         self._sampler.accept(token)
-        ended = not self._request.ignore_eos and token in self.model.tokenizer.stop_ids
-        self._unsent.append(Stepped(token, () if ended else self._output.push(token), self._logprobs(token, row)))
-        if (ended := ended or self._output.stopped) or len(self.text) - self._prompt_length == self._limit:
-            self._finish(ended)
+        self.room -= 1
+        ended = not request.ignore_eos and token in self.model.tokenizer.stop_ids
+        logprobs = () if request.logprobs is None else self._logprobs(token, row, request.logprobs)
+        self._unsent.append(Stepped(token, () if ended else self._output.push(token), logprobs))
+        self.ending = "stop" if ended or self._output.stopped else None if self.room else "length"
 
-    def _finish(self, ended: bool) -> None:
+    def _finish(self, cut_off: bool) -> None:
         assert self.report
         output, reused, count = self._output, self.report.reused, len(self.text) - self._prompt_length
-        rest, self.over = output.finish(cut_off=not ended), True
+        rest, self.over = output.finish(cut_off=cut_off), True
         self.awaits_tool |= output.called
         moments = self._made_at, self._started_at, self._first_token_at, time.perf_counter()
         queue_ms, prompt_ms, reply_ms = (1e3 * np.diff(moments)).tolist()
-        timings = Timings(
-            reused,
-            self._prompt_length - reused,
-            prompt_ms,
-            count,
-            reply_ms,
-            queue_ms,
-            self._drafted,
-            self._accepted,
-            1e3 * self._saved,
-        )
+        drafts = self.tally.drafted, self.tally.accepted, 1e3 * self.tally.saved_seconds
+        timings = Timings(reused, self._prompt_length - reused, prompt_ms, count, reply_ms, queue_ms, *drafts)
         facts = self.report, output.stream.stop_string, output.reasoning_tokens, output.warnings
-        self._unsent.append(Finished("stop" if ended or output.stopped else "length", rest, timings, *facts))
+        self._unsent.append(Finished("length" if cut_off and not output.stopped else "stop", rest, timings, *facts))
 
-    def _logprobs(self, token: int, row: int) -> list[Logprob]:
-        if self._request.logprobs is None:
-            return []
+    def _logprobs(self, token: int, row: int, count: int) -> list[Logprob]:
         logits, tokenizer = self.model.executor.output("logits")[row], self.model.tokenizer
         logs = logits - (peak := logits.max()) - np.log(np.exp(logits - peak).sum(dtype=np.float64))
-        count = min(self._request.logprobs, len(logs) - 1)
+        count = min(count, len(logs) - 1)
         likeliest = sorted(np.argpartition(-logs, count)[:count].tolist(), key=lambda n: (-logs[n], n))
         return [
             Logprob(tokenizer.piece(n) or tokenizer.spelling(n).encode(), float(logs[n])) for n in (token, *likeliest)
@@ -201,8 +200,10 @@ class Scoring(Task):
         if -1 in drawn:
             raise self.broken()
         self.logits[self.done : self.done + len(drawn)] = self.model.executor.output("logits")[first:][: len(drawn)]
-        if self.left == len(drawn):
-            self.over = True
+        self.over = self.left == len(drawn)
+
+    def tell(self) -> None:
+        if self.over:
             self.listener([])
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from tunefork.errors import RequestError
 from tunefork.quant.kv import PAGE
 
-_WORD = 2**64
+_WORD = 2**64 - 1
 
 # A logit x becomes (x / divisor if x > 0 else x * divisor) + bias.
 ADJUSTMENT = np.dtype([("token", np.int32), ("divisor", np.float32), ("bias", np.float32)])
@@ -32,7 +33,11 @@ class Draw:
 
     def random(self, position: int) -> int:
         """64 bits."""
-        return _scramble(_scramble(self.seed) + position)
+        return _scramble(self._stream + position)
+
+    @cached_property
+    def _stream(self) -> int:
+        return _scramble(self.seed)
 
     def checked_adjustments(self, logits: int) -> NDArray[np.void]:
         adjustments = np.array(self.adjustments, ADJUSTMENT)
@@ -41,7 +46,7 @@ class Draw:
         return adjustments
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # not frozen, which would triple the cost of making one
 class Segment:
     """Consecutive rows of one sequence. A row sees every position up to its own."""
 
@@ -66,7 +71,7 @@ class Segment:
         return self.start + len(self.tokens)
 
     def needed_pages(self) -> Sequence[int]:
-        needed = -(-self.end // PAGE)
+        needed = -(-(self.start + len(self.tokens)) // PAGE)
         if len(self.pages) < needed:
             raise ValueError(f"{self.end} positions need {needed} pages, not {len(self.pages)}")
         return self.pages[:needed]
@@ -82,11 +87,13 @@ def checked_rows(batch: Sequence[Segment], most: int, vocabulary: int) -> int:
     """How many rows the batch has. Kernels check nothing, so every device starts a step with this."""
     count = 0
     for segment in batch:
-        if not (segment.tokens and segment.start >= 0 and 0 <= segment.wanted <= len(segment.tokens)):
+        tokens = segment.tokens
+        if not (tokens and segment.start >= 0 and 0 <= segment.wanted <= len(tokens)):
             raise ValueError("a segment needs tokens, a position from 0, and no more wanted rows than rows")
-        if min(segment.tokens) < 0 or max(segment.tokens) >= vocabulary:
-            raise RequestError(f"token ids must be from 0 to {vocabulary - 1}")
-        count += len(segment.tokens)
+        for token in tokens:
+            if not 0 <= token < vocabulary:
+                raise RequestError(f"token ids must be from 0 to {vocabulary - 1}")
+        count += len(tokens)
     if not 0 < count <= most:
         raise ValueError(f"a step takes from 1 to {most} rows, not {count}")
     return count
@@ -102,7 +109,7 @@ def check_roll_back(batch: Sequence[Segment], kept: Mapping[int, int]) -> None:
 
 def _scramble(x: int) -> int:
     """SplitMix64's output function: nearby numbers give unrelated bits."""
-    x = (x + 0x9E3779B97F4A7C15) % _WORD
-    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % _WORD
-    x = (x ^ x >> 27) * 0x94D049BB133111EB % _WORD
+    x = x + 0x9E3779B97F4A7C15 & _WORD
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _WORD
+    x = (x ^ x >> 27) * 0x94D049BB133111EB & _WORD
     return x ^ x >> 31

@@ -9,8 +9,7 @@ from tunefork.ops.plan import Plan, ancestry
 
 @dataclass(frozen=True)
 class Costs:
-    multiplies: int  # at depth 0
-    doubling_depth: int  # where attention adds as many again
+    doubling_depth: int  # where attention takes as many multiplications as all else
 
     @classmethod
     def of(cls, plan: Plan) -> "Costs":
@@ -22,4 +21,4 @@ class Costs:
             elif isinstance(op, Attention):
                 fixed += 2 * op.width * op.cache.window
                 by_depth += 0 if op.cache.window else 2 * op.width
-        return cls(fixed, max(1, fixed // by_depth))
+        return cls(max(1, fixed // by_depth))

@@ -23,9 +23,10 @@ def memory_headroom(root: Path = Path("/")) -> int | None:
     """Bytes left under the tightest limit. Cached files count as free, since the kernel drops them first."""
     headrooms = []
     for group in _groups(root, "memory"):
-        limit = _memory_limit(group)
+        if not ((limit := _memory_limit(group)) and limit[0].isdecimal()):
+            continue
         used = _words(group / "memory.current") or _words(group / "memory.usage_in_bytes")
-        if limit and used and limit[0].isdecimal() and used[0].isdecimal():
+        if used and used[0].isdecimal():
             words = _words(group / "memory.stat")
             stat = dict(zip(words[::2], words[1::2]))
             cached = sum(int(stat.get(f"total_{name}", stat.get(name, 0))) for name in ("active_file", "inactive_file"))

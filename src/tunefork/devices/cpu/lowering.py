@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,8 +29,7 @@ Count = Literal["rows", "wanted", "segments", "group_of_rows", "group_of_wanted"
 StepTable = Literal["row_table", "wanted_table", "segment_table"]
 
 
-@dataclass(frozen=True)
-class Shape:
+class Shape(NamedTuple):
     """What picks a step's kernel variants."""
 
     rows: int = 1  # a row class

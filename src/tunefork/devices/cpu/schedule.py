@@ -6,8 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from tunefork.kernels.cpu import tables
-from tunefork.kernels.cpu.tables import MOST_ROWS, MOST_SLOTS
+from tunefork.kernels.cpu.tables import MOST_ROWS, MOST_SLOTS, ROW, UNIT
 from tunefork.platform import memory
 from tunefork.quant.kv import SPAN
 
@@ -53,9 +52,9 @@ class _Band(NamedTuple):
 class Schedule:
     def __init__(self, reach: Reach) -> None:
         self._window, self._two_way = reach.window, reach.two_way
-        self._rows, self._units = np.zeros(MOST_ROWS, tables.ROW.dtype), np.zeros(MOST_SLOTS, tables.UNIT.dtype)
-        self._count = np.zeros(1, np.int64)
-        self._bands: list[_Band] = []
+        self._rows, self._units = np.zeros(MOST_ROWS, ROW.dtype), np.zeros(MOST_SLOTS, UNIT.dtype)
+        self._count, self._row_bytes = np.zeros(1, np.int64), self._rows.view(np.uint8).data
+        self._bands: list[tuple[int, ...]] = []
         self._slots: list[tuple[int, int]] = []  # each row's first slot, and how many it has
         self.addresses = {
             Scheduled(reach, "row_table"): memory.address(self._rows),
@@ -64,23 +63,24 @@ class Schedule:
         }
 
     def fill(self, runs: Sequence[Run]) -> None:
-        bands = [self._band(run, first) for run in runs for first in range(0, len(run.tokens), _UNIT_ROWS)]
+        bands: list[tuple[int, ...]] = []
+        for tokens, start, _, shared in runs:
+            end = start + len(tokens)
+            for first in range(start, end, _UNIT_ROWS):
+                rows = _UNIT_ROWS if first + _UNIT_ROWS < end else end - first
+                oldest = max(0, first + 1 - self._window) if self._window else 0
+                seen = end if self._two_way else first + rows
+                bands.append((rows, oldest // SPAN, -(-seen // SPAN), len(tokens) <= _UNIT_ROWS, shared))
         if bands != self._bands:  # while sequences decode, that is once in a span
-            self._slots, units = _cut(bands)
+            self._slots, units = _cut(list(map(_Band._make, bands)))
             self._bands, self._units[: len(units)], self._count[0] = bands, units, len(units)
-        slots = iter(self._slots)
-        rows = [
-            (token, run.start + n, *next(slots), run.pages, 0) for run in runs for n, token in enumerate(run.tokens)
-        ]
-        self._rows[: len(rows)] = rows
-        if self._two_way:
-            self._rows["ahead"][: len(rows)] = [n for run in runs for n in reversed(range(len(run.tokens)))]
-
-    def _band(self, run: Run, first: int) -> _Band:
-        start, rows = run.start + first, min(_UNIT_ROWS, len(run.tokens) - first)
-        oldest = max(0, start + 1 - self._window) if self._window else 0
-        end = run.start + len(run.tokens) if self._two_way else start + rows
-        return _Band(rows, oldest // SPAN, -(-end // SPAN), len(run.tokens) <= _UNIT_ROWS, run.shared)
+        row = 0
+        for tokens, position, pages, _ in runs:
+            last = position + len(tokens) - 1
+            for token in tokens:
+                (slot, parts), ahead = self._slots[row], last - position if self._two_way else 0
+                ROW.pack(self._row_bytes, row * ROW.size, token, position, slot, parts, pages, ahead)
+                row, position = row + 1, position + 1
 
 
 def _cut(bands: list[_Band]) -> tuple[list[tuple[int, int]], list[tuple[int, ...]]]:

@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 from tunefork.devices.cpu.lowering import Shape
 from tunefork.devices.cpu.pages import PageMemory
 from tunefork.devices.cpu.schedule import Reach, Run, Schedule, Scheduled
-from tunefork.kernels.cpu import tables
 from tunefork.kernels.cpu.matmul import row_class
-from tunefork.kernels.cpu.tables import MOST_ROWS
+from tunefork.kernels.cpu.tables import MOST_ROWS, SEGMENT, WANTED
 from tunefork.ops.batch import Draw, Segment, check_roll_back, checked_rows
 from tunefork.platform import memory
 from tunefork.quant.kv import PAGE, SPAN
@@ -26,8 +25,9 @@ class Step:
         """Tokens must be below `vocabulary`, and adjusted ones below `logits`."""
         self._pages, self._states, self._vocabulary, self._logits = pages, states, vocabulary, logits
         self._counts = np.zeros(11, np.int64)
-        self._segments = np.zeros(MOST_ROWS, tables.SEGMENT.dtype)
-        self._wanted = np.zeros(MOST_ROWS, tables.WANTED.dtype)
+        self._segments = np.zeros(MOST_ROWS, SEGMENT.dtype)
+        self._wanted = np.zeros(MOST_ROWS, WANTED.dtype)
+        self._segment_bytes, self._wanted_bytes = (x.view(np.uint8).data for x in (self._segments, self._wanted))
         self._schedules = {reach: Schedule(reach) for reach in reaches}
         self._borrowed: list[NDArray[Any]] = []  # arrays that the tables point into
         self._batch: Sequence[Segment] = ()
@@ -40,39 +40,42 @@ class Step:
         self.addresses["row_table"] = self.addresses[Scheduled(Reach(), "row_table")]
         self.addresses["wanted_table"] = memory.address(self._wanted)
         self.addresses["segment_table"] = memory.address(self._segments)
-        self.counts = {"rows": 0, "wanted": 0}
+        self.counts, self._shape = {"rows": 0, "wanted": 0}, Shape()
+        self._outline: tuple[int, ...] = ()  # all that the counts and the shape follow from
 
     def fill(self, batch: Sequence[Segment]) -> Shape:
         count = checked_rows(batch, MOST_ROWS, self._vocabulary)
         self._borrowed.clear()
-        wanted: list[tuple[float, ...]] = []
         paged: list[Run] = []
         ringed: list[Run] = []
-        row, prefill, tentative, self._batch = 0, False, False, batch
+        row, wanted, prefill, tentative, self._batch = 0, 0, False, False, batch
         for index, segment in enumerate(batch):
             length, shared = len(segment.tokens), _shared_spans(batch[index - 1], segment) if index else 0
             paged.append(Run(segment.tokens, segment.start, self._page_table(segment), shared))
             if self._states.page_bytes:
                 source, target = self._states.table(segment.checked_slots())[0].tolist()
-                self._segments[index] = row, length, segment.start, source, target
+                SEGMENT.pack(self._segment_bytes, index * SEGMENT.size, row, length, segment.start, source, target)
                 ringed.append(Run(segment.tokens, segment.start, target))
             for n, draw in enumerate(segment.draws, length - segment.wanted):
-                wanted.append(self._draw(row + n, segment.start + n, draw))
+                self._put_draw(wanted, row + n, segment.start + n, draw)
+                wanted += 1
             prefill, tentative = prefill or length > 2, tentative or segment.tentative
             row += length
         for reach, schedule in self._schedules.items():
             runs = ringed if reach.window else paged
-            schedule.fill(_wanted_runs(runs, batch) if reach.narrowed and len(wanted) < count else runs)
-        self._wanted[: len(wanted)] = wanted
-        self._counts[:] = (count, len(wanted), len(batch), *_one_group(count), *_one_group(len(wanted)))
-        self.counts = {"rows": count, "wanted": len(wanted)}
-        return Shape(row_class(count), row_class(len(wanted)), prefill, tentative)
+            schedule.fill(_wanted_runs(runs, batch) if reach.narrowed and wanted < count else runs)
+        if (outline := (count, wanted, len(batch), prefill, tentative)) != self._outline:
+            self._counts[:] = (count, wanted, len(batch), *_one_group(count), *_one_group(wanted))
+            self.counts, self._outline = {"rows": count, "wanted": wanted}, outline
+            self._shape = Shape(row_class(count), row_class(wanted), prefill, tentative)
+        return self._shape
 
     def keep_only(self, kept: Mapping[int, int]) -> None:
         """Leave only these segments of the last step in the table of segments, each with so many rows."""
         check_roll_back(self._batch, kept)
         self._segments[: len(kept)] = self._segments[list(kept)]
-        self._segments["rows"][: len(kept)], self._counts[2], self._batch = list(kept.values()), len(kept), ()
+        self._segments["rows"][: len(kept)], self._counts[2] = list(kept.values()), len(kept)
+        self._batch, self._outline = (), ()
 
     def _page_table(self, segment: Segment) -> int:
         """The address of the segment's page addresses."""
@@ -80,14 +83,14 @@ class Step:
         self._borrowed.append(table)
         return address
 
-    def _draw(self, row: int, position: int, draw: Draw) -> tuple[float, ...]:
+    def _put_draw(self, index: int, row: int, position: int, draw: Draw) -> None:
         adjusted, random = len(draw.adjustments), draw.random(position)
         pointer = self._borrow(draw.checked_adjustments(self._logits)) if adjusted else 0
         allowed = (
             0 if draw.allowed is None else self._borrow(np.pad(draw.allowed, (0, self._mask_padding(draw.allowed))))
         )
-        top_k = min(draw.top_k, self._logits)
-        return row, draw.temperature, top_k, draw.top_p, draw.min_p, adjusted, pointer, random, allowed
+        settings = draw.temperature, min(draw.top_k, self._logits), draw.top_p, draw.min_p
+        WANTED.pack(self._wanted_bytes, index * WANTED.size, row, *settings, adjusted, pointer, random, allowed)
 
     def _mask_padding(self, allowed: NDArray[np.uint8]) -> int:
         """Tokens that a mask does not reach are not allowed, and the kernel reads whole groups."""

@@ -1,4 +1,6 @@
-"""The tables that tell kernels about a step. Python fills them as NumPy records, and kernels read them by name."""
+"""The tables that tell kernels about a step. Python fills them record by record, and kernels read them by name."""
+
+import struct
 
 import numpy as np
 
@@ -11,6 +13,9 @@ MOST_SLOTS = 2048  # partial attention results in one step
 class Table:
     def __init__(self, **fields: type[np.generic]) -> None:
         self.dtype = np.dtype(list(fields.items()), align=True)
+        # `pack(table, offset, *fields)` is much cheaper than NumPy, whose code a step has pushed out of the caches.
+        self.pack = struct.Struct("".join(np.dtype(kind).char for kind in fields.values())).pack_into
+        self.size = self.dtype.itemsize
 
     def get(self, table: Pointer, index: Index, name: str) -> Value:
         """A field of one record. Integers come back as 64 bits."""
@@ -28,7 +33,7 @@ class Table:
 
     def _field(self, table: Pointer, index: Index, name: str) -> Pointer:
         assert self.dtype.fields
-        return table + index * self.dtype.itemsize + self.dtype.fields[name][1]
+        return table + index * self.size + self.dtype.fields[name][1]
 
 
 # `pages` points to the addresses of the sequence's pages, or for a sliding window to its state. The row's partial
