@@ -207,6 +207,10 @@ class Pointer:
             offset = constant(self.builder, I64, offset)
         return Pointer(self.builder, self.builder.gep(self.node, [offset.node], source_etype=I8))
 
+    @property
+    def address(self) -> Value:
+        return Value(self.builder, self.builder.ptrtoint(self.node, I64))
+
     def load(self, kind: Type, offset: Index = 0) -> Value:
         return Value(self.builder, self.builder.load((self + offset).node, typ=kind, align=1))
 

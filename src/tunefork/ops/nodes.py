@@ -49,6 +49,7 @@ class Op:
 
     quantize: bool = False
     device: int = 0  # which of the plan's devices runs it; see `placement`
+    urgent: bool = False  # whether it runs as soon as its inputs are there, ahead of their other readers
 
     @cached_property
     def inputs(self) -> dict[str, Op]:
@@ -320,6 +321,17 @@ class Experts(Op):
     gate_bias: Weight | None = None  # all three or none, each one vector of [expert, row]
     up_bias: Weight | None = None
     down_bias: Weight | None = None
+    # If they stream: an early forecast of `route`, which decides only what is read ahead.
+    guess: Route | None = field(default=None, kw_only=True)
+
+    @property
+    def stacks(self) -> tuple[Weight, Weight, Weight]:
+        return self.gate, self.up, self.down
+
+    def met(self, rows: int) -> float:
+        """How many experts so many rows meet, if the router has no favourites."""
+        count = self.up.shape[0]
+        return count * (1 - (1 - self.route.active / count) ** rows)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

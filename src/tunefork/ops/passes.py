@@ -8,6 +8,7 @@ from tunefork.ops.nodes import (
     Add,
     Attention,
     CacheWrite,
+    Experts,
     Gate,
     Glu,
     MatMul,
@@ -45,6 +46,21 @@ def narrow(plan: Plan) -> Plan:
                 for name, x in copy.inputs.items()
             }
         )
+
+    return plan.rewritten(rule)
+
+
+def stream(plan: Plan, device: int) -> Plan:
+    """Give each mixture on the device a guess: its own router, run on the residual stream as it enters the layer."""
+
+    def earlier(op: Op) -> Op:
+        if isinstance(op, Add):
+            return op.x
+        return replace(op.reading({name: earlier(source) for name, source in op.inputs.items()}), urgent=True)
+
+    def rule(_: Op, op: Op) -> Op:
+        streams = isinstance(op, Experts) and op.device == device
+        return op.reading(op.inputs | {"guess": earlier(op.inputs["route"])}) if streams else op
 
     return plan.rewritten(rule)
 

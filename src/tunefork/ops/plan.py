@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from tunefork.ops.nodes import CacheWrite, Embed, Op, Recurrent, Sample, Select, Weight
+from tunefork.ops.nodes import CacheWrite, Embed, Experts, Op, Recurrent, Sample, Select, Weight
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +24,15 @@ class Plan:
     def tables(self) -> set[Weight]:
         """The weights of which a step reads only a row for each token."""
         return set(self.weights) - {weight for op in self.ops if not isinstance(op, Embed) for weight in op.weights}
+
+    @cached_property
+    def mixtures(self) -> list[Experts]:
+        return [op for op in self.ops if isinstance(op, Experts)]
+
+    @cached_property
+    def streamed(self) -> list[Experts]:
+        """The mixtures whose experts are read from disk as they are needed."""
+        return [op for op in self.mixtures if op.guess]
 
     @cached_property
     def state_writes(self) -> list[Op]:
@@ -83,5 +92,5 @@ def ancestry(ops: Iterable[Op]) -> list[Op]:
             stack += reversed(missing)
         else:
             op = stack.pop()
-            depth[op] = 1 + max((depth[source] for source in op.inputs.values()), default=0)
+            depth[op] = (not op.urgent) + max((depth[source] for source in op.inputs.values()), default=0)
     return sorted(depth, key=depth.__getitem__)

@@ -3,16 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from tunefork.devices.cpu.lowering import Buffer, Call
+from tunefork.devices.cpu.lowering import Buffer, Call, Streaming
 from tunefork.platform import memory
 from tunefork.platform.memory import Bytes
 
 
 def barriers(calls: Sequence[Call]) -> list[bool]:
-    """A call waits only if it reads what was written since the last barrier."""
-    waits, fresh = [], set[Buffer]()
+    """A call waits only if it reads what was written since the last barrier, or if the one before it may halt."""
+    waits, fresh, may_halt = [], set[Buffer](), False
     for call in calls:
-        waits.append(any(buffer in fresh for buffer in _buffers(call)))
+        waits.append(may_halt or any(buffer in fresh for buffer in _buffers(call)))
+        may_halt = any(isinstance(argument, Streaming) for argument in call.arguments)
         fresh = {call.writes} if waits[-1] else fresh | {call.writes}
     return waits
 
@@ -35,6 +36,13 @@ def allocate(calls: Sequence[Call], lasting: Iterable[Buffer]) -> dict[Buffer, B
             placed[call.writes] = free[size].pop() if free[size] else memory.allocate(size)
         finished += [buffer for buffer in _buffers(call) if last_use.get(buffer) is call]
     return placed
+
+
+def prompt_bytes(calls: Sequence[Call]) -> int:
+    """What a prompt's steps touch. Memory that is only allocated costs nothing."""
+    calls = [call for call in calls if not call.narrowed]
+    placed = allocate(calls, {buffer for call in calls for buffer in _buffers(call)} - {call.writes for call in calls})
+    return sum({id(data): len(data) for data in placed.values()}.values())
 
 
 def _buffers(call: Call) -> list[Buffer]:

@@ -118,17 +118,18 @@ class Executor:
 
     def run(self, batch: Sequence[Segment]) -> None:
         """One step, in one native call."""
-        program = self.program(self._step.fill(batch))
-        self._team.run(
-            program if self._step.counts["wanted"] else program[: self._calls_before[self._plan.filled_after]]
-        )
+        self.begin(batch)
+        self.run_ops(0, len(self._plan.ops) if self._step.counts["wanted"] else self._plan.filled_after)
 
     def begin(self, batch: Sequence[Segment]) -> None:
         self._program = self.program(self._step.fill(batch))
 
     def run_ops(self, first: int, end: int) -> None:
         if self._calls_before[first] < self._calls_before[end]:
-            self._team.run(self._program[self._calls_before[first] : self._calls_before[end]])
+            self._run_calls(self._calls_before[first], self._calls_before[end])
+
+    def _run_calls(self, first: int, end: int) -> None:
+        self._team.run(self._program if end - first == len(self._program) else self._program[first:end])
 
     def scratch_bytes(self, wanted: int) -> int:
         """The most that steps with so many wanted rows can touch."""
@@ -175,4 +176,5 @@ class Executor:
                 return self._weights.address(argument)
             case Buffer():
                 return memory.address(self.memory[argument])
+        assert isinstance(argument, np.ndarray)
         return memory.address(argument)

@@ -43,7 +43,15 @@ class Buffer:
     size: int
 
 
-Argument = Buffer | Weight | Count | StepTable | Scheduled | NDArray[Any] | None  # an array is a constant
+@dataclass(frozen=True)
+class Streaming:
+    """For a streamed mixture: each expert's slot, or its rows in this step; or the cell that halts the team."""
+
+    op: nodes.Experts
+    table: Literal["slots", "counts", "halted"]
+
+
+Argument = Buffer | Weight | Count | StepTable | Scheduled | Streaming | NDArray[Any] | None  # an array is a constant
 
 
 @dataclass(frozen=True)
@@ -94,6 +102,7 @@ class Lowering:
         self._borrowing = lender is not None
         self.reaches = {Reach()}
         self.calls: list[Call] = []
+        self._guessed: dict[Op | None, nodes.Experts] = {op.guess: op for op in plan.streamed}
         for op in plan.ops:
             if op.device != device:
                 continue
@@ -148,6 +157,9 @@ class Lowering:
                 routing = experts.Routing(op.logits.width, op.active)
                 route = experts.RouteKernel(routing, op.sigmoid, bool(op.bias), bool(op.scales))
                 yield by_row(route, of["logits"], op.bias, op.scales)
+                if mixture := self._guessed.get(op):
+                    arguments = (count, out, Streaming(mixture, "slots"), Streaming(mixture, "halted"))
+                    yield Call(op, experts.GuessKernel(routing), arguments, Buffer(0), "group_of_rows")
             case nodes.Experts():
                 yield from self._lower_experts(op, of, out)
             case nodes.Convolve():
@@ -196,10 +208,13 @@ class Lowering:
         down = MatMulKernel(op.down.type, width, inner, 1, biased=bool(op.down_bias))
         dispatch, inputs = Buffer(routing.dispatch_bytes), _rows(width, op.up.type.quantized, active)
         hidden, results = _rows(inner, up.quantize, active), _rows(width, False, active)
-        yield Call(op, experts.GroupKernel(routing), (rows, of["route"], dispatch), dispatch, "group_of_rows")
+        arguments: tuple[Argument, ...] = (rows, of["route"], dispatch)
+        if op.guess:
+            arguments += (Streaming(op, "slots"), Streaming(op, "counts"), Streaming(op, "halted"))
+        yield Call(op, experts.GroupKernel(routing, bool(op.guess)), arguments, dispatch, "group_of_rows")
         scatter = experts.ScatterKernel(routing, width, op.up.type.quantized)
         yield Call(op, scatter, (dispatch, of["x"], inputs), inputs, rows, active)
-        arguments: tuple[Argument, ...] = (dispatch, inputs, hidden, None, op.up, op.gate, op.up_bias, op.gate_bias)
+        arguments = (dispatch, inputs, hidden, None, op.up, op.gate, op.up_bias, op.gate_bias)
         yield Call(op, up, arguments, hidden, dispatch, up.matrix.strips)
         arguments = (dispatch, hidden, results, None, op.down, None, op.down_bias, None)
         yield Call(op, down, arguments, results, dispatch, down.matrix.strips)

@@ -24,14 +24,14 @@ class Step:
     ) -> None:
         """Tokens must be below `vocabulary`, and adjusted ones below `logits`."""
         self._pages, self._states, self._vocabulary, self._logits = pages, states, vocabulary, logits
-        self._counts = np.zeros(11, np.int64)
+        self._counts = np.zeros(13, np.int64)
         self._segments = np.zeros(MOST_ROWS, SEGMENT.dtype)
         self._wanted = np.zeros(MOST_ROWS, WANTED.dtype)
         self._segment_bytes, self._wanted_bytes = (x.view(np.uint8).data for x in (self._segments, self._wanted))
         self._schedules = {reach: Schedule(reach) for reach in reaches}
         self._borrowed: list[NDArray[Any]] = []  # arrays that the tables point into
         self._batch: Sequence[Segment] = ()
-        cells = {"rows": 0, "wanted": 1, "segments": 2, "group_of_rows": 3, "group_of_wanted": 7}
+        cells = {"rows": 0, "wanted": 1, "segments": 2, "group_of_rows": 3, "group_of_wanted": 8}
         self.addresses: dict[str | Scheduled, int] = {
             name: memory.address(self._counts[index:]) for name, index in cells.items()
         }
@@ -116,4 +116,4 @@ def _wanted_runs(runs: list[Run], batch: Sequence[Segment]) -> list[Run]:
 
 
 def _one_group(rows: int) -> tuple[int, ...]:
-    return rows > 0, 0, 0, rows
+    return rows > 0, 0, 0, rows, 0

@@ -72,6 +72,17 @@ class Team:
                 wake.set()  # always, since one that looks awake may be on its way to sleep
             self._lead(*self._arguments[0])
 
+    @property
+    def halt_cell(self) -> int:
+        """The address by which a kernel ends a run early."""
+        return memory.address(self._control[team.HALTED :])
+
+    def halted_at(self) -> int | None:
+        """The index of the record that ended the last run early, if one did."""
+        offset = self._control.item(team.HALTED) - self._control.item(team.FIRST)
+        index: int = offset // (8 * team.RECORD_WORDS)
+        return index if index < self._control.item(team.RECORDS) else None
+
     def rest(self) -> None:
         """No step is coming soon, so the helpers need not spin."""
         self._control[team.REST] = 1

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from tunefork.kernels.cpu.kernel import Kernel
 from tunefork.kernels.cpu.rows import block_count, load_block, row_stride, store_block
 from tunefork.kernels.cpu.tables import GROUP, GROUPS_START, MOST_ROWS
+from tunefork.kernels.cpu.team import halt
 from tunefork.lang import maths
 from tunefork.lang.builder import Builder
 from tunefork.lang.values import F32, FLOATS, I64, LANES, VECTOR, Pointer, Value
@@ -35,6 +36,9 @@ class Routing:
 
     def route(self, routes: Pointer, row: Value) -> Pointer:
         return routes + row * row_stride(2 * self.active)
+
+    def expert(self, k: Builder, routes: Pointer, pair: Value) -> Value:
+        return _expert(k, self.route(routes, pair // self.active) + 4 * (pair % self.active))
 
 
 @dataclass(frozen=True)
@@ -72,22 +76,25 @@ class RouteKernel(Kernel):
 
 @dataclass(frozen=True)
 class GroupKernel(Kernel):
-    """Makes the dispatch, by a counting sort. It has one item."""
+    """Makes the dispatch, by a counting sort. It has one item.
+
+    For `streamed` experts it looks up their slots and counts their rows. If one is absent it halts the team.
+    """
 
     routing: Routing
+    streamed: bool = False
 
     @property
     def scratch_bytes(self) -> int:
         return 8 * self.routing.experts
 
     def generate(self, k: Builder) -> None:
-        count, routes, dispatch = k.arguments(3)
+        count, routes, dispatch, slots, counts, halted = k.arguments(6)
         routing, pairs = self.routing, count.load(I64) * self.routing.active
 
         def tally(pair: Value) -> Value:
             """Count the pair under its expert, and return the count before."""
-            route = routing.route(routes, pair // routing.active)
-            cell = k.scratch + 8 * _expert(k, route + 4 * (pair % routing.active))
+            cell = k.scratch + 8 * routing.expert(k, routes, pair)
             before = cell.load(I64)
             cell.store(before + 1)
             return before
@@ -101,12 +108,27 @@ class GroupKernel(Kernel):
             rows = k.scratch.load(I64, 8 * expert)
             k.scratch.store(first.value, 8 * expert)
             with k.when(rows > 0):
-                GROUP.put(dispatch + GROUPS_START, groups.value, expert=expert, first=first.value, rows=rows)
+                slot = _slot(k, slots, expert, halted) if self.streamed else expert
+                if self.streamed:
+                    counts.store(rows, 8 * expert)
+                GROUP.put(dispatch + GROUPS_START, groups.value, expert=expert, first=first.value, rows=rows, slot=slot)
                 groups.value += 1
                 first.value += rows
         dispatch.store(groups.value)
         with k.loop(pairs) as pair:
             routing.place(dispatch, pair).store(tally(pair))
+
+
+@dataclass(frozen=True)
+class GuessKernel(Kernel):
+    """Halts the team if a streamed expert that these routes name is absent. It has one item."""
+
+    routing: Routing
+
+    def generate(self, k: Builder) -> None:
+        count, routes, slots, halted = k.arguments(4)
+        with k.loop(count.load(I64) * self.routing.active) as pair:
+            _slot(k, slots, self.routing.expert(k, routes, pair), halted)
 
 
 @dataclass(frozen=True)
@@ -143,6 +165,13 @@ class CombineKernel(Kernel):
                 for total, x in zip(sums, load_block(result, block)):
                     total.value = k.chip.fma(x, weight, total.value)
             store_block(k, out + k.item * stride, block, [total.value for total in sums], False)
+
+
+def _slot(k: Builder, slots: Pointer, expert: Value, halted: Pointer) -> Value:
+    slot = slots.load(I64, 8 * expert)
+    with k.when(slot < 0):
+        halt(k, halted)
+    return slot
 
 
 def _expert(k: Builder, cell: Pointer) -> Value:

@@ -125,11 +125,13 @@ class MatMulKernel(Kernel):
     def generate(self, k: Builder) -> None:
         groups, x, out, residual = k.arguments(4)  # then the weight and the gate, and then their biases
         group, block, form = k.item // self.matrix.strips, k.item % self.matrix.strips, FORMATS[self.type]
-        expert, first, count = (GROUP.get(groups + GROUPS_START, group, name) for name in ("expert", "first", "rows"))
+        expert, first, count, slot = (
+            GROUP.get(groups + GROUPS_START, group, name) for name in ("expert", "first", "rows", "slot")
+        )
         form = products.suited(k, form, self._pairs(k)) if isinstance(form, IntegerFormat) else form
         x += first * row_stride(self.columns, self.type.quantized)
         with k.loop(1 + self.gated) as index:
-            strip = k.table.follow(8 * (4 + index)) + expert * self.matrix.size + block * self.matrix.tile_bytes
+            strip = k.table.follow(8 * (4 + index)) + slot * self.matrix.size + block * self.matrix.tile_bytes
             sums = k.scratch + index * _SUMS_BYTES
             bias = k.table.follow(8 * (6 + index)) + expert * (4 * self.outputs) if self.biased else None
             with k.loop(count) as row:

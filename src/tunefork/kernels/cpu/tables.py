@@ -44,7 +44,8 @@ ROW = Table(token=np.int32, position=np.int32, slot=np.int32, parts=np.int32, pa
 SEGMENT = Table(row=np.int32, rows=np.int32, start=np.int32, source=np.uint64, target=np.uint64)
 
 # Consecutive rows that one expert multiplies; a dense matrix is expert 0. The table starts with its length.
-GROUP = Table(expert=np.int64, first=np.int64, rows=np.int64)
+# `slot` is where the expert lies in its stack of matrices: at its own index, unless it was streamed in.
+GROUP = Table(expert=np.int64, first=np.int64, rows=np.int64, slot=np.int64)
 GROUPS_START = 8
 
 # A piece of attention: consecutive rows against the spans from `first_span` to before `end_span`. The rows are of one

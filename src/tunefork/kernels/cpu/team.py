@@ -20,12 +20,13 @@ MOST_RECORDS, MOST_ITEMS = 2**15, 2**24
 # The team's control block, in words. Whatever is written during a step has a pair of cache lines to itself.
 STRIDE = 16
 THREADS, YIELD, FIRST, RECORDS, REST = range(5)
-GATE, DONE, CURSORS = STRIDE, 2 * STRIDE, 3 * STRIDE
+GATE, DONE, HALTED, CURSORS = STRIDE, 2 * STRIDE, 3 * STRIDE, 4 * STRIDE
 
 # The gate counts steps above its lowest 17 bits, then says whether a step is open, and how many helpers are in it.
 _OPEN, _STEP = 1 << 16, 1 << 17
 # A cursor is a record's index, and how many items of that share were taken from the front and from the back.
 _FRONT, _RECORD = 24, 48
+_NEVER = 2**63 - 1  # an address beyond every record
 
 _SPINS = 2000  # tens of microseconds of waiting, after which a thread offers its core between looks
 _IDLE_LOOKS = _SPINS + 5000  # a few milliseconds, after which a helper goes to sleep
@@ -38,6 +39,7 @@ class LeaderKernel(Kernel):
     def generate(self, k: Builder) -> None:
         gate = k.table + 8 * GATE
         k.table.store(k.index(0), 8 * DONE)
+        k.table.store(k.index(_NEVER), 8 * HALTED)
         with k.loop(_word(k, THREADS)) as thread:
             k.table.store(k.index(0), 8 * (CURSORS + STRIDE * thread))
         gate.add_atomic(k.index(_STEP + _OPEN))
@@ -63,6 +65,11 @@ class HelperKernel(Kernel):
             leave((looks.value > _IDLE_LOOKS) | ((k.table + 8 * REST).load_atomic() > 0))
 
 
+def halt(k: Builder, cell: Pointer) -> None:
+    """For a kernel: end the run after this record. `cell` is `HALTED`, and the next record must have a barrier."""
+    cell.store(k.table.address)
+
+
 def _word(k: Builder, index: int) -> Value:
     return k.table.load(I64, 8 * index)
 
@@ -70,10 +77,14 @@ def _word(k: Builder, index: int) -> Value:
 def _work(k: Builder) -> Value:
     """Walk the records, and return how many items they hold."""
     threads, done, before = _word(k, THREADS), k.table + 8 * DONE, k.variable(0)
-    with k.chip.flushing_to_zero(k.table + 8 * (CURSORS + STRIDE * k.item + 1)), k.loop(_word(k, RECORDS)) as index:
+    reached = k.variable(0)
+    with k.chip.flushing_to_zero(k.table + 8 * (CURSORS + STRIDE * k.item + 1)), k.repeat() as leave:
+        index = reached.value
+        leave(index >= _word(k, RECORDS))
         record = k.table.follow(8 * FIRST) + index * (8 * RECORD_WORDS)
         with k.when(record.load(I64, 8 * BARRIER) > 0):
             _wait(k, lambda: done.load_atomic() >= before.value)
+        leave(record.address > (k.table + 8 * HALTED).load_atomic())
         items = record.follow(8 * COUNT).load(I64) * record.load(I64, 8 * FACTOR)  # an earlier record may have set it
         finished = k.variable(0)
         with k.loop(threads) as turn:
@@ -81,6 +92,7 @@ def _work(k: Builder) -> Value:
         with k.when(finished.value > 0):
             done.add_atomic(finished.value)
         before.value += items
+        reached.value += 1
     return before.value
 
 
