@@ -100,11 +100,11 @@ def map_file(path: Path, resident: int) -> Bytes:
     return data
 
 
-def drop_cached(path: Path) -> None:
-    """Tell the OS that its cached copy of a file is no longer of use."""
+def drop_cached(path: Path, end: int = 0) -> None:
+    """Tell the OS that its cached copy of a file, or of so much of its start, is no longer of use."""
     if sys.platform == "linux":
         with suppress(OSError), path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            os.posix_fadvise(file.fileno(), 0, end, os.POSIX_FADV_DONTNEED)
 
 
 def _advise(region: mmap.mmap, advice: str, *start_and_length: int) -> None:

@@ -8,12 +8,14 @@ from tunefork.kernels.cpu.limits import ITEM_BYTES, MultiplyKernel, ReadKernel
 from tunefork.platform import memory
 
 _READERS = ((1, 0), (4, 512), (8, 0), (8, 512))  # streams, and how far ahead each is prefetched
+_TUNER_BYTES, _COLD_COPIES, _LEAST_COLD = 256 << 20, 5, 4 << 20  # a tuner takes the first, and so many cold stretches
 _SKEW = 4160  # keeps the streams out of each other's cache sets
 
 
-def cold_bytes() -> int:
-    """So many that the caches cannot help."""
-    return min(4 * cpu.last_level_cache_bytes(), 2**29, memory.available() // 4)
+def cold_bytes(room: int | None = None) -> int:
+    """So many that the caches cannot help, unless a tuner that has only `room` would then outgrow it."""
+    within = 2**29 if room is None else max(_LEAST_COLD, (room - _TUNER_BYTES) // _COLD_COPIES)
+    return min(4 * cpu.last_level_cache_bytes(), 2**29, memory.available() // 4, within)
 
 
 def seconds_to_run(team: Team, program: Program) -> float:
@@ -25,8 +27,8 @@ def seconds_to_run(team: Team, program: Program) -> float:
 class Limits:
     """Sampled beside the kernel that they are compared with, since a machine's speed varies from second to second."""
 
-    def __init__(self, team: Team) -> None:
-        self._team, self._data = team, memory.allocate(2 * cold_bytes(), huge=True)
+    def __init__(self, team: Team, room: int | None = None) -> None:
+        self._team, self._data = team, memory.allocate(2 * cold_bytes(room), huge=True)
         self._data[:] = 1
         size, start = len(self._data), [memory.address(self._data)]
         items = size // ITEM_BYTES - 1

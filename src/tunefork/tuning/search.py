@@ -37,6 +37,7 @@ class Job:
     threads: int
     seconds: float
     crashed: frozenset[str]  # kernels that must not be tried again
+    room: int | None = None  # bytes that the search may take, if a budget limits it
 
 
 def is_faster(time_challenger: Callable[[], float], time_holder: Callable[[], float], deadline: float) -> bool:
@@ -104,7 +105,8 @@ def main() -> None:
 
 def _search_all(job: Job, report: Callable[..., None]) -> None:
     end, rates = time.monotonic() + job.seconds, list[dict[str, float]]()
-    with closing(GpuBench(job.target) if isinstance(job.target, Adapter) else Bench(job.target, job.threads)) as bench:
+    target = job.target
+    with closing(GpuBench(target) if isinstance(target, Adapter) else Bench(target, job.threads, job.room)) as bench:
         for index, problem in enumerate(job.problems):
             if (now := time.monotonic()) > end:
                 return

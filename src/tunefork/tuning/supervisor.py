@@ -18,7 +18,12 @@ _SEARCHING_SHARE = 0.92  # of the time; the rest is for the child's start and it
 
 
 def supervise(
-    problems: list[Problem], target: Target | Adapter, threads: int, seconds: float, advance: Callable[[], None]
+    problems: list[Problem],
+    target: Target | Adapter,
+    threads: int,
+    seconds: float,
+    advance: Callable[[], None],
+    room: int | None = None,
 ) -> tuple[dict[str, float], dict[str, Choice]]:
     """The machine's limits, and a choice for each problem that was finished in time."""
     deadline, limits, choices, crashed = (
@@ -30,7 +35,9 @@ def supervise(
     while left := [p for p in problems if p.kernel.key not in choices and repr(p.kernel) not in crashed]:
         remaining, trying = deadline - time.monotonic(), None
         with closing(
-            children.messages(_CHILD, Job(left, target, threads, remaining * _SEARCHING_SHARE, crashed), remaining)
+            children.messages(
+                _CHILD, Job(left, target, threads, remaining * _SEARCHING_SHARE, crashed, room), remaining
+            )
         ) as messages:
             for message in messages:
                 if "error" in message:

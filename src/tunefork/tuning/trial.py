@@ -34,9 +34,9 @@ _TOLERANCE = 0.01  # of the error's norm to the result's; a rare code that round
 class Trial:
     """A plan of many copies of the problem's op, each with its own weights or cache."""
 
-    def __init__(self, problem: Problem, team: Team) -> None:
+    def __init__(self, problem: Problem, team: Team, room: int | None = None) -> None:
         self._team, self._rng = team, np.random.default_rng(0)
-        copies = 1 + min(_MOST_COPIES, cold_bytes() // problem.bytes_read, _MOST_MULTIPLIES // problem.multiplies)
+        copies = 1 + min(_MOST_COPIES, cold_bytes(room) // problem.bytes_read, _MOST_MULTIPLIES // problem.multiplies)
         if isinstance(problem.op, MatMul):
             ops, weights, reference = self._matmuls(problem, problem.op, copies)
         else:
@@ -118,12 +118,12 @@ def _repeated(rows: Floats, width: int) -> Floats:
 class Bench:
     """Where a CPU's trials take place. Of all that it compiles, only the winners are kept."""
 
-    def __init__(self, target: Target, threads: int) -> None:
-        self._team = Team(threads, target, keep_code=False)
-        self.limits = Limits(self._team)
+    def __init__(self, target: Target, threads: int, room: int | None = None) -> None:
+        self._team, self._room = Team(threads, target, keep_code=False), room
+        self.limits = Limits(self._team, room)
 
     def trial(self, problem: Problem) -> Trial:
-        return Trial(problem, self._team)
+        return Trial(problem, self._team, self._room)
 
     def keep(self, kernel: Tunable) -> None:
         assert isinstance(kernel, Kernel)

@@ -21,6 +21,7 @@ from tunefork.kernels.cpu.kernel import Kernel
 from tunefork.kernels.tunable import Knobs
 from tunefork.lang.target import Target
 from tunefork.ops.plan import Plan
+from tunefork.platform import memory
 from tunefork.progress import progress, say
 from tunefork.quant.kv import KvCodec
 from tunefork.tuning.problems import Problem, find_problems
@@ -49,13 +50,18 @@ class _Subject:
     target: Target | Adapter
     threads: int
     compile: Callable[[list[Any]], object]
+    room: int | None = None
 
 
-def tuned_profile(checkpoint: Checkpoint, plan: Plan, codec: KvCodec, team: Team, *, again: bool = False) -> Profile:
+def tuned_profile(
+    checkpoint: Checkpoint, plan: Plan, codec: KvCodec, team: Team, *, again: bool = False, room: int | None = None
+) -> Profile:
     """The model's profile on the CPU. Only kernels that no profile for this engine and hardware has are tuned."""
     features = hashlib.sha256(repr(team.target).encode()).hexdigest()[:16]
     hardware: dict[str, str | int] = {"cpu": cpu.name(), "cores": cpu.physical_cores(), "features": features}
-    subject = _Subject("this CPU", hardware, team.target, team.threads, lambda each: list(map(team.code.address, each)))
+    subject = _Subject(
+        "this CPU", hardware, team.target, team.threads, lambda each: list(map(team.code.address, each)), room
+    )
     problems = [replace(p, kernel=cast(Kernel, p.kernel).on(team.target)) for p in find_problems(plan, codec)]
     return _profile(checkpoint, checkpoint.identity[:24], problems, subject, again)
 
@@ -138,7 +144,7 @@ def _search(
         deadline = time.monotonic() + seconds
         subject.compile([problem.kernel for problem in problems])  # these are needed whatever the search finds
         limits, found = supervise(
-            problems, subject.target, subject.threads, deadline - time.monotonic(), lambda: advance(1)
+            problems, subject.target, subject.threads, deadline - time.monotonic(), lambda: advance(1), subject.room
         )
     if len(found) < len(problems):
         say(f"{len(problems) - len(found)} kernels keep their defaults; `tunefork tune --again` searches anew.")
@@ -155,6 +161,7 @@ def _hash_files(paths: tuple[Path, ...]) -> str:
                     while chunk := file.read(2**22):
                         digest.update(chunk)
                         advance(len(chunk))
+                        memory.drop_cached(path, file.tell())
     except OSError as error:
         raise ModelError(f"cannot read {error.filename}: {error.strerror}") from None
     return digest.hexdigest()

@@ -6,6 +6,7 @@ import itertools
 import math
 import shutil
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -32,6 +33,7 @@ from tunefork.weights.checkpoint import Checkpoint
 
 _VERSION = 1
 _SLAB_BYTES = 8 << 20  # packed at a time, so that a matrix is never held twice
+_CACHED_BYTES = 64 << 20  # packed between two sweeps of the OS's cache
 _DISK_RESERVE = 256 << 20
 
 Read = Callable[[Weight, int, int], Bytes]  # the stored rows of a weight, by first row and count
@@ -78,46 +80,74 @@ def stored_rows(checkpoint: Checkpoint, weight: Weight, first: int, count: int) 
 
 
 def resident_bytes(plan: Plan, device: int = 0) -> int:
-    return sum(packed_bytes(weight) for weight in plan.weights_on(device) if weight not in plan.tables)
+    return sum(map(packed_bytes, resident_weights(plan, device)))
+
+
+def resident_weights(plan: Plan, device: int = 0) -> list[Weight]:
+    on_demand = plan.tables.union(*(op.stacks for op in plan.streamed))
+    return [weight for weight in plan.weights_on(device) if weight not in on_demand]
 
 
 def load_packed(
     checkpoint: Checkpoint, plan: Plan, team: Team, share: Plan | None = None, *, drafter: bool = False
 ) -> PackedWeights:
-    """Map the checkpoint's packed file, first making it if it is missing, out of date or was tampered with.
+    """Map the checkpoint's packed file.
 
     Tables come last, and are read from disk only where tokens need them. `share` is the plan as it is spread over
     devices: the file does not depend on that, but only the CPU's weights are read in. A `drafter` has a file of the
     weights that are its own.
     """
-    weights = sorted((weight for weight in plan.weights if weight.drafter == drafter), key=plan.tables.__contains__)
     needed = [weight for weight in (share or plan).weights_on(0) if weight.drafter == drafter]
     resident = [weight for weight in needed if weight not in plan.tables]
-    read, (offsets, size) = partial(stored_rows, checkpoint), _layout(weights)
     memory.require(sum(map(packed_bytes, resident)), "the model's weights")
-    path = home.packed_copy(checkpoint.paths[0], drafter=drafter)
+    with packed_file(checkpoint, plan, team, drafter=drafter) as (path, offsets):
+        if not path.exists():
+            size = format_bytes(sum(map(packed_bytes, offsets)))
+            say(f"Too little disk space in {path.parent}: packing {size} of weights into memory.")
+            return pack_in_memory(needed, partial(stored_rows, checkpoint), team)
+        data = memory.map_file(path, 0 if share else sum(map(packed_bytes, resident)))
+        for weight in resident if share else ():
+            data[offsets[weight] :][: packed_bytes(weight) : MEMORY_PAGE].max()
+        return PackedWeights(data, offsets)
+
+
+@contextmanager
+def packed_file(
+    checkpoint: Checkpoint, plan: Plan, team: Team, *, drafter: bool = False
+) -> Iterator[tuple[Path, dict[Weight, int]]]:
+    """The file and each weight's offset, locked. It is made if it is missing, out of date or was tampered with.
+
+    If the disk has too little room for it, it does not exist.
+    """
+    weights = sorted((weight for weight in plan.weights if weight.drafter == drafter), key=plan.tables.__contains__)
+    path, (offsets, size) = home.packed_copy(checkpoint.paths[0], drafter=drafter), _layout(weights)
     content = _digest(
         checkpoint.identity, offsets, *(Path(inspect.getfile(m)).read_bytes() for m in (formats, Matrix, pack, grids))
     )
     with home.locked(path):
         if not path.exists() or home.read_json(path.with_suffix(".json"), _VERSION) != _manifest(path, content):
             files.remove(path)
-            if shutil.disk_usage(path.parent).free < size + _DISK_RESERVE:
-                say(f"Too little disk space in {path.parent}: packing {format_bytes(size)} of weights into memory.")
-                return pack_in_memory(needed, read, team)
-            with progress(f"Packing weights ({format_bytes(size)} on disk)", size) as advance:
-                with home.replacing(path) as unfinished, unfinished.open("wb") as file:
-                    for offset, piece in _pieces(offsets, read, team):
-                        file.seek(offset)
-                        advance(file.write(piece.data))
-                    file.truncate(size)  # last, since Windows lengthens a file by writing zeros
-            for spent in (*checkpoint.paths, path):
-                memory.drop_cached(spent)  # the source is not read again, and the copy comes back in huge pages
-            home.write_json(path.with_suffix(".json"), _VERSION, _manifest(path, content))
-        data = memory.map_file(path, 0 if share else sum(map(packed_bytes, resident)))
-        for weight in resident if share else ():
-            data[offsets[weight] :][: packed_bytes(weight) : MEMORY_PAGE].max()
-        return PackedWeights(data, offsets)
+            if shutil.disk_usage(path.parent).free >= size + _DISK_RESERVE:
+                _write(path, size, _pieces(offsets, partial(stored_rows, checkpoint), team), checkpoint.paths)
+                home.write_json(path.with_suffix(".json"), _VERSION, _manifest(path, content))
+        yield path, offsets
+
+
+def _write(path: Path, size: int, pieces: Iterator[tuple[int, Bytes]], sources: Sequence[Path]) -> None:
+    """Little stays in the OS's cache: the sources are not read again, and the copy comes back in huge pages."""
+    with progress(f"Packing weights ({format_bytes(size)} on disk)", size) as advance:
+        with home.replacing(path) as unfinished, unfinished.open("wb") as file:
+            flushed = 0
+            for offset, piece in pieces:
+                file.seek(offset)
+                advance(file.write(piece.data))
+                if offset > flushed + _CACHED_BYTES:
+                    flushed = offset
+                    for spent in (*sources, unfinished):
+                        memory.drop_cached(spent)  # which starts to write what is new, and drops that the next time
+            file.truncate(size)  # last, since Windows lengthens a file by writing zeros
+    for spent in (*sources, path):
+        memory.drop_cached(spent)
 
 
 def _layout(weights: Sequence[Weight]) -> tuple[dict[Weight, int], int]:
