@@ -45,6 +45,7 @@ class Pool:
         self.limit = self.capacity = limit  # the capacity is lower while other programs need the memory
         self.page_bytes, self.state_bytes = pages.page_bytes, states.page_bytes
         self.copy_page: Callable[[int, int], None] = pages.copy
+        self.before_growing: Callable[[int], None] = lambda _: None  # by so many bytes
         self._ids = {False: _Ids(pages, 0), True: _Ids(states, EMPTY_SLOT + 1)}
         states.commit(EMPTY_SLOT)
 
@@ -66,6 +67,8 @@ class Pool:
         return sum(self.state_bytes if block.is_state else self.page_bytes for block in blocks)
 
     def new(self, *, is_state: bool) -> Block:
+        if not self._ids[is_state].spare:
+            self.before_growing(self.state_bytes if is_state else self.page_bytes)
         block = Block(is_state, self._ids[is_state].take(), holders=1)
         self.used += self.size([block])
         return block

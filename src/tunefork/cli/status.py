@@ -32,7 +32,13 @@ def _engine_lines(engine: dict[str, Any]) -> Iterator[tuple[str, str]]:
     sessions = "{running} running, {waiting} waiting, {resting} resting in memory ({awaiting_tool} await a tool)"
     yield "Sessions", sessions.format_map(engine["sessions"])
     budget = "budget {total}: weights {weights}, scratch {scratch}, cache {cache} of {cache_limit}"
+    budget += ", processes {processes}" * bool(memory.get("processes"))
     yield "Memory", budget.format_map({name: size(count) for name, count in memory.items()})
+    if experts := engine.get("experts"):
+        held, ahead = experts["bytes"], experts["uses"]["read_ahead"] / max(1, sum(experts["uses"].values()))
+        yield "Experts", f"{size(held['held'])} of {size(held['all'])} in memory, with room for {size(held['limit'])}"
+        reads = f"{size(experts['read_bytes'])} read, {experts['waited_seconds']:.1f} s spent waiting"
+        yield "", f"hit rate {experts['hit_rate']:.0%}, and {ahead:.0%} read ahead; {reads}"
     if drafting := engine.get("drafting"):
         names = {"model": drafting["model"]}
         counts = (

@@ -17,7 +17,7 @@ from tunefork.quant.kv import PAGE, KvCodec
 CPU = 0
 LEFT_FREE = 320 << 20  # of a GPU's memory, for its driver and the desktop
 CACHE_SHARE = 0.75  # by default, of what is free beside the weights and scratch
-_ROOMY, _TIGHT = 32768, 2048  # tokens of KV to keep room for: by choice, and at the least
+ROOMY, _TIGHT = 32768, 2048  # tokens of KV to keep room for: by choice, and at the least
 _SLOTS = 4  # of recurrent state, likewise
 
 
@@ -42,7 +42,7 @@ def share_out(plan: Plan, codec: KvCodec, offers: Sequence[Offer], wishes: Wishe
     Devices take turns, so a step is quickest on the fewest and fastest that hold the model. The CPU gets first what
     a step reads least of: tables, then experts, and only then whole layers, from the front.
     """
-    level, tokens = placement.levels(plan), min(wishes.context, _ROOMY)
+    level, tokens = placement.levels(plan), min(wishes.context, ROOMY)
     tables: list[set[Op]] = [{op} for op in plan.ops if isinstance(op, Embed) and op.table in plan.tables]
     mixtures: list[set[Op]] = [{op, op.route} for op in plan.ops if isinstance(op, Experts)]
     stretches = [{op for op in plan.ops if level[op] == n} for n in sorted(set(level.values()))]

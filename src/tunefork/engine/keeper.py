@@ -10,6 +10,7 @@ from tunefork.cache.tree import Block
 from tunefork.devices.cpu.pages import PageMemory
 from tunefork.engine.loading import LoadedModel
 from tunefork.engine.options import Options
+from tunefork.engine.streaming import Sharing
 from tunefork.errors import ResourceError
 from tunefork.platform.memory import Bytes
 from tunefork.progress import say
@@ -25,6 +26,8 @@ class Keeper:
         self._model, self._pool, self._idle = model, model.pool, options.idle
         self.disk, self.next_look, self._moves_seen = None, 0.0, 0
         self._low, self._leaving_since, self._scratch_used = False, math.inf, False
+        store = model.runtime.experts
+        self._sharing = store and Sharing(store, self._pool, model.budget)
         view: Callable[[Block], Bytes]
         pages, states = model.runtime.pages, model.runtime.states
         if isinstance(pages, PageMemory) and isinstance(states, PageMemory):
@@ -44,7 +47,10 @@ class Keeper:
         self.cache.note_disk(self.disk.blocks() if self.disk else ())
 
     def look_at_memory(self) -> None:
-        self._pool.capacity, self._low = self._model.budget.look(self._pool.used + self._pool.spare_bytes)
+        cached, yielding = self._pool.used + self._pool.spare_bytes, self._sharing.given if self._sharing else 0
+        self._pool.capacity, self._low = self._model.budget.look(cached, yielding)
+        if self._sharing:
+            self._sharing.look()
 
     def tidy(self, now: float, busy: bool) -> None:
         if now < self.next_look and self.cache.moves == self._moves_seen:
@@ -55,7 +61,7 @@ class Keeper:
         overdue = now - self._leaving_since > _SAVING_WHEN_LOW
         if overdue and self.disk:
             self.disk.abandon_saving()
-        self.cache.end_sessions(now if self._low else now - self._idle, saving=not overdue)
+        self.cache.end_sessions(now if self._low else self._stale_before(now), saving=not overdue)
         self.cache.save_ahead()
         if self._low and self.ram:
             self.cache.note_disk((), self.ram.shrink(0))
@@ -66,6 +72,12 @@ class Keeper:
             if self._model.drafter:
                 self._model.drafter.release()
             self._scratch_used = False
+
+    def _stale_before(self, now: float) -> float:
+        """Where experts are short of room, the oldest of several resting sessions need not be idle to go to disk."""
+        times = sorted(session.last_used for session in self.cache.sessions.resting)
+        crowded = self.disk and self._sharing and self._sharing.crowded and len(times) > 1
+        return max(now - self._idle, times[0]) if crowded else now - self._idle
 
     def stay_within_budget(self) -> None:
         """Free ids keep their memory for a while, since most are taken again at once."""

@@ -113,7 +113,7 @@ def _start(
     runtime = Runtime(checkpoint, plan, context, options, head=drafter if isinstance(drafter, Head) else None)
     try:
         executor, budget = runtime.start(tune_again)
-        if isinstance(drafter, Smaller):
+        if isinstance(drafter, Smaller) and not (runtime.experts and options.draft == "auto"):
             with _optional_if(options.draft == "auto"):
                 runtime.drafter, budget = start_smaller(drafter, runtime, budget, context)
         pool = Pool(runtime.pages, runtime.states, budget.cache)
@@ -146,6 +146,15 @@ def load_model(name: str | os.PathLike[str], options: Options, *, tune_again: bo
     runtime, executor, budget, pool = started or start(found if isinstance(found, Smaller) else None)
     summary = f"{resolved.name} on {runtime.description}, KV {codec}, context {context}"
     summary += f", drafting with {runtime.drafter.name}" if runtime.drafter else ""
+    if store := runtime.experts:
+        summary += ", experts streamed"
+        held = min(store.sizes.experts, store.sizes.least + budget.cache + budget.beyond)
+        say(
+            f"{resolved.name} does not fit in memory, so its experts stream from disk: up to {format_bytes(held)} of "
+            f"their {format_bytes(store.sizes.experts)} stay in memory, less what sessions take."
+            + " This file system has no direct reads, so they pass through the OS's cache."
+            * (not store.readers.direct)
+        )
     if pool.most_tokens < context:
         say(f"A memory budget of {format_bytes(budget.total)} holds sessions of at most {pool.most_tokens} tokens.")
     causes = checkpoint.identity, codec, runtime.identity, generator_digest(), source_digest(devices, models, ops)

@@ -34,8 +34,10 @@ class Runner:
         self._inbox = queue.SimpleQueue[Callable[[], object]]()
         self.keeper = Keeper(model, options, self._inbox.put)
         rows, seconds = max(model.runtime.step_seconds.items())
-        row_seconds = _CAUTION * seconds / rows
-        self.scheduler = Scheduler(self.keeper.cache, model.executor.most_rows, row_seconds, model.costs.doubling_depth)
+        row_seconds, streams = _CAUTION * seconds / rows, bool(model.runtime.experts)
+        self.scheduler = Scheduler(
+            self.keeper.cache, model.executor.most_rows, row_seconds, model.costs.doubling_depth, streams
+        )
         self.rounds = None if options.draft == "off" else Rounds(model, self.keeper.cache)
         if rounds := self.rounds:
             self.scheduler.when_removed = lambda job: rounds.forget(cast(Task, job))

@@ -8,22 +8,25 @@ from tunefork.devices.cpu.team import Team
 from tunefork.devices.gpu.blocks import GROWTH, BlockMemory
 from tunefork.devices.gpu.weights import packed_bytes
 from tunefork.devices.probe import probe
-from tunefork.devices.shares import CPU, Wishes, share_out
+from tunefork.devices.shares import CPU, Wishes
 from tunefork.devices.split import AnyExecutor, OneExecutor, SplitExecutor, SplitMemory
 from tunefork.drafting.drafter import Drafter
 from tunefork.drafting.heads import Head
 from tunefork.engine.budget import Budget, Part
 from tunefork.engine.options import Options
-from tunefork.engine.stations import CpuStation, GpuStation, Station
+from tunefork.engine.stations import CpuStation, GpuStation, Station, StreamingStation
+from tunefork.engine.streaming import streaming_budget
 from tunefork.errors import DeviceError, ModelError, ResourceError
 from tunefork.hardware import choice, cpu
 from tunefork.hardware.adapters import Adapter
-from tunefork.ops import passes, placement
+from tunefork.ops import passes
 from tunefork.ops.nodes import CacheWrite
 from tunefork.ops.plan import Plan
 from tunefork.platform import memory
 from tunefork.progress import say
 from tunefork.quant.kv import CODECS
+from tunefork.streaming.arranging import Limits, arrange, process_bytes
+from tunefork.streaming.store import ExpertStore
 from tunefork.tuning.profile import Profile
 from tunefork.tuning.self_check import self_check
 from tunefork.weights.checkpoint import Checkpoint
@@ -57,10 +60,13 @@ class Runtime:
         self.stations: dict[int, Station] = {}  # by their numbers in the plan
 
     def start(self, tune_again: bool) -> tuple[AnyExecutor, Budget]:
-        Budget.of(
-            self._options.memory_bytes, resident_bytes(self.plan), 0
-        )  # refuse before checking, packing and tuning
+        asked = self._options.memory_bytes
+        Budget.of(asked, 0 if self.plan.mixtures else resident_bytes(self.plan), 0)  # refuse before checking a GPU
         self._choose()
+        if not self.plan.streamed:  # and before packing and tuning
+            Budget.of(asked, sum(station.bytes_of(self.plan) for station in self.stations.values()), 0)
+        elif self.head and self._options.draft == "auto":
+            raise ResourceError("streamed experts have more use for a drafter's memory")
         for station in self.stations.values():
             station.start(self.plan, tune_again)
         executors = {device: station.executor for device, station in self.stations.items()}
@@ -71,9 +77,11 @@ class Runtime:
             _joined([getattr(each, kind) for each in self._executors]) for kind in ("pages", "states")
         )
         parts = list(map(self._part, self.stations.values()))
+        if self.experts:
+            return executor, streaming_budget(asked, parts, process_bytes(self.plan))
         if not self._gpus:
-            return executor, Budget.of(self._options.memory_bytes, parts[0].weights, parts[0].scratch)
-        return executor, Budget.across(self._options.memory_bytes, parts)
+            return executor, Budget.of(asked, parts[0].weights, parts[0].scratch)
+        return executor, Budget.across(asked, parts)
 
     def host_for(self, plan: Plan) -> Station:
         """The device that draws the tokens, checked for another model's plan."""
@@ -81,6 +89,12 @@ class Runtime:
         if isinstance(station, GpuStation):
             self_check(station.adapter, passes.prepare(plan), self._codec)
         return station
+
+    @property
+    def experts(self) -> ExpertStore | None:
+        """If they stream."""
+        station = self.stations.get(CPU)
+        return station.store if isinstance(station, StreamingStation) else None
 
     @property
     def profiles(self) -> list[Profile]:
@@ -119,6 +133,8 @@ class Runtime:
 
     def close(self) -> None:
         self.team.close()
+        if self.experts:
+            self.experts.close()
         while self._gpus:
             self._gpus.pop().driver.close()
 
@@ -131,10 +147,11 @@ class Runtime:
         chosen = choice.choose(spec, probe(spec.apis))
         for ways in chosen.gpus:
             self._open_any(ways, chosen.named)
-        if self._gpus:
+        if self._gpus or self.plan.mixtures:
             wishes = Wishes(self._context, chosen.cpu, chosen.named, self._options.cpu_experts)
-            devices = share_out(self._narrowed, self._codec, [gpu.offer for gpu in self._gpus], wishes)
-            self.plan = passes.finish(placement.place(self._narrowed, devices))
+            discrete = [gpu.device for gpu in self._gpus if gpu.adapter.kind == "discrete"]
+            limits = Limits(memory.available(), self._options.memory_bytes, discrete)
+            self.plan = arrange(self._narrowed, self._codec, [gpu.offer for gpu in self._gpus], wishes, limits)
         used = {op.device for op in self.plan.ops}
         for unused in [gpu for gpu in self._gpus if gpu.device not in used]:
             self._gpus.remove(unused)
@@ -142,8 +159,15 @@ class Runtime:
             reason = "too little is free" if CPU in used else "the model needs no more"
             say(f"{unused.offer.name} is not used: {reason}.")
         self.stations = {gpu.device: gpu for gpu in self._gpus}
-        if CPU in used:
+        if self.plan.streamed:
+            self.stations[CPU] = StreamingStation(self._checkpoint, self._codec, self.team, self._layout, self._room())
+        elif CPU in used:
             self.stations[CPU] = CpuStation(self._checkpoint, self._codec, self.team, self._layout)
+
+    def _room(self) -> int:
+        """For a CPU whose experts stream."""
+        asked, uploaded = self._options.memory_bytes, sum(gpu.bytes_of(self.plan) for gpu in self._gpus)
+        return min(memory.total(), memory.available() if asked is None else asked - process_bytes(self.plan) - uploaded)
 
     def _open_any(self, ways: list[Adapter], named: bool) -> None:
         for index, adapter in enumerate(ways, 1):
@@ -183,7 +207,7 @@ class Runtime:
         )
         scratch = sum(map(station.scratch_of, station.executors))
         if not isinstance(station, GpuStation):
-            return Part(station.weight_bytes, scratch, share)
+            return Part(station.weight_bytes, scratch, share, copied=self.experts.sizes.dense if self.experts else 0)
         room, blocks = int((station.offer.room - station.bytes_of(self.plan)) / GROWTH), station.executor.pages
         if isinstance(blocks, BlockMemory) and blocks.page_bytes:
             room = min(room, blocks.most * pages.page_bytes)

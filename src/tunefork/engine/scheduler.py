@@ -14,6 +14,7 @@ PATIENCE = 60.0  # seconds that a request waits for memory before it is refused
 
 _SECONDS_ALONE, _SECONDS_SHARED = 2.0, 0.6  # of a step: a newcomer waits for one, and other sessions for each
 _ROWS_ALONE, _ROWS_SHARED = 64, 8  # the fewest prompt rows that are worth a pass over the weights
+_ROWS_STREAMED = 64  # likewise when shared, if that pass reads the disk. Alone, it then takes all that it can.
 _LONG_PROMPT = 1024
 _DECODE_SHARE = 0.25  # of a long prompt's time, which replies get on top for steps of their own
 _LEAST_SHARED = 32  # tokens that it is worth waiting for another request to compute
@@ -47,8 +48,11 @@ class Turn:
 class Scheduler:
     """Memory goes by order of arrival, so the oldest job always gets on. Rows go to the shortest prompts first."""
 
-    def __init__(self, cache: Cache, most_rows: int, row_seconds: float, doubling_depth: int) -> None:
-        """`row_seconds` is a first guess at the time of a prompt's row at depth 0."""
+    def __init__(
+        self, cache: Cache, most_rows: int, row_seconds: float, doubling_depth: int, streams: bool = False
+    ) -> None:
+        """`row_seconds` is a first guess at the time of a prompt's row at depth 0. The model `streams` experts."""
+        self._least_rows = (most_rows, _ROWS_STREAMED) if streams else (_ROWS_ALONE, _ROWS_SHARED)
         self.cache, self.preemptions = cache, 0
         self.waiting: list[Job] = []
         self.running: list[Job] = []
@@ -150,7 +154,7 @@ class Scheduler:
     def _prompt_rows(self, prompts: list[Job], decoding: int) -> dict[Job, int]:
         """The oldest prompt has a quarter of the step, so that short ones cannot starve it."""
         alone = len(self.running) == 1
-        least, seconds = (_ROWS_ALONE, _SECONDS_ALONE) if alone else (_ROWS_SHARED, _SECONDS_SHARED)
+        least, seconds = (self._least_rows[0], _SECONDS_ALONE) if alone else (self._least_rows[1], _SECONDS_SHARED)
         rows, free, time = dict.fromkeys(prompts, 0), self._most_rows - decoding, seconds / self._row_seconds
         time -= sum(self._weight(job) for job in self.running if job.left == 1)
         for job, share in [(prompts[0], 0.25), *((job, 1.0) for job in sorted(prompts, key=lambda job: job.left))]:

@@ -24,6 +24,9 @@ from tunefork.ops.plan import Plan
 from tunefork.platform import memory
 from tunefork.progress import format_bytes, progress
 from tunefork.quant.kv import KvCodec
+from tunefork.streaming.executor import StreamingExecutor
+from tunefork.streaming.loading import load_streamed
+from tunefork.streaming.store import ExpertStore
 from tunefork.tuning.gpu_trial import find_gpu_uses
 from tunefork.tuning.problems import by_importance, find_uses, step_seconds
 from tunefork.tuning.profile import Profile
@@ -120,7 +123,9 @@ class CpuStation(Station):
         return executor.scratch_bytes(MOST_RUNNING)
 
     def _compiled(self, plan: Plan, weights: PackedWeights, knobs: cpu_executor.Choices) -> cpu_executor.Executor:
-        executor = cpu_executor.Executor(plan, weights, self._codec, self._team, knobs)
+        return self._ready(cpu_executor.Executor(plan, weights, self._codec, self._team, knobs))
+
+    def _ready(self, executor: cpu_executor.Executor) -> cpu_executor.Executor:
         for shape in (*cpu_executor.GENERATING_SHAPES, cpu_executor.WIDEST_SHAPE):
             executor.program(shape)
         return executor
@@ -132,6 +137,28 @@ class CpuStation(Station):
 
     def _head_executor(self, plan: Plan, lender: Any) -> OneExecutor:
         return cpu_executor.Executor(plan, self._weights, self._codec, self._team, self.profile.knobs, CPU, lender)
+
+
+class StreamingStation(CpuStation):
+    """A CPU whose experts stay on disk. `room` is what its weights, scratch and cache may take, and its tuner."""
+
+    store: ExpertStore | None = None
+
+    def __init__(self, checkpoint: Checkpoint, codec: KvCodec, team: Team, layout: Plan, room: int) -> None:
+        super().__init__(checkpoint, codec, team, layout)
+        self._room = room
+
+    def start(self, plan: Plan, tune_again: bool) -> None:
+        """It is tuned first, while its memory is free."""
+        self.profile = tuned_profile(self._checkpoint, plan, self._codec, self._team, again=tune_again, room=self._room)
+        self._weights, self.store = load_streamed(self._checkpoint, self._layout, plan, self._team, self._room)
+        sizes, knobs = self.store.sizes, self.profile.knobs
+        computing = step_seconds(find_uses(plan, self._codec), self.profile.choices, _CPU_LIMITS)
+        self.step_seconds = {
+            n: seconds + sizes.read_seconds(n, self._room - sizes.fixed) for n, seconds in computing.items()
+        }
+        self.executor = self._ready(StreamingExecutor(plan, self._weights, self.store, self._codec, self._team, knobs))
+        self.weight_bytes, self.executors = sizes.fixed, [self.executor]
 
 
 class GpuStation(Station):

@@ -9,9 +9,22 @@ from tunefork.cache.forecast import Kind
 from tunefork.engine.activity import activity
 from tunefork.engine.runner import Runner
 from tunefork.quant.kv import PAGE
+from tunefork.streaming.store import ExpertStore
 
 LONG_SESSION = 2**17
 _CURVE_POINTS = 8
+
+
+def _experts(store: ExpertStore) -> dict[str, Any]:
+    uses = {"memory": store.uses - store.foreseen - store.missed, "read_ahead": store.foreseen, "disk": store.missed}
+    return {
+        "bytes": {"held": store.held_bytes, "limit": store.limit, "all": store.sizes.experts},
+        "uses": uses,
+        "hit_rate": uses["memory"] / max(store.uses, 1),
+        "read_bytes": store.readers.bytes_read,
+        "waited_seconds": store.waited_seconds,
+        "direct": store.readers.direct,
+    }
 
 
 def describe(runner: Runner, target: float) -> dict[str, Any]:
@@ -29,7 +42,7 @@ def describe(runner: Runner, target: float) -> dict[str, Any]:
             "resting": len(resting),
             "awaiting_tool": sum(session.visit.kind >= Kind.FIRST_CALL for session in resting),
         },
-        "memory": {name: getattr(model.budget, name) for name in ("total", "weights", "scratch")}
+        "memory": {name: getattr(model.budget, name) for name in ("total", "weights", "scratch", "processes")}
         | {"cache": pool.used, "cache_limit": pool.limit},
         "disk": {"used": disk.used if disk else 0, "limit": disk.limit if disk else 0},
         "ram": {"used": ram.used if ram else 0, "limit": ram.limit if ram else 0},
@@ -43,6 +56,7 @@ def describe(runner: Runner, target: float) -> dict[str, Any]:
             "accepted": dict(runner.rounds.accepted),
             "saved_seconds": runner.rounds.saved_seconds,
         },
+        "experts": model.runtime.experts and _experts(model.runtime.experts),
         **activity(scheduler, time.perf_counter()),
         "preemptions": scheduler.preemptions,
         "evicted_bytes": cache.evicted_bytes,

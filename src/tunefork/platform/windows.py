@@ -38,6 +38,7 @@ if sys.platform == "win32":
     _MEM_RESET, _PAGE_READWRITE = 0x80000, 0x4
     _GENERIC_READ, _GENERIC_WRITE, _SHARE_ALL = 0x80000000, 0x40000000, 0x7
     _CREATE_NEW, _OPEN_EXISTING, _ATTRIBUTE_NORMAL = 1, 3, 0x80
+    _NO_BUFFERING = 0x20000000
 
     @functools.cache
     def _job() -> int:
@@ -67,10 +68,11 @@ if sys.platform == "win32":
     def prefetch_pages(start: int, size: int) -> None:
         _prefetch(_THIS_PROCESS, 1, (c_size_t * 2)(start, size), 0)
 
-    def open_shared(path: str, *, create: bool) -> int:
+    def open_shared(path: str, *, create: bool, cached: bool = True) -> int:
         """A descriptor that, unlike Python's own, lets others rename and delete the file."""
         access, disposition = (_GENERIC_WRITE, _CREATE_NEW) if create else (_GENERIC_READ, _OPEN_EXISTING)
-        handle = _create_file(path, access, _SHARE_ALL, None, disposition, _ATTRIBUTE_NORMAL, None)
+        flags = _ATTRIBUTE_NORMAL if cached else _NO_BUFFERING
+        handle = _create_file(path, access, _SHARE_ALL, None, disposition, flags, None)
         if handle == _INVALID_HANDLE:
             raise ctypes.WinError(ctypes.get_last_error())
         return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)

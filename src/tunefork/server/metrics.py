@@ -67,6 +67,13 @@ class Metrics:
             )
             for name in ("preemptions", "evicted_bytes"):
                 prometheus.Counter(f"tunefork_{name}", "Since the model was loaded", registry=now).inc(engine[name])
+            if experts := engine["experts"]:
+                gauge("expert_bytes", "Streamed experts", experts["bytes"], "part")
+                uses = prometheus.Counter("tunefork_expert_uses", "By where they were found", ["source"], registry=now)
+                for source, count in experts["uses"].items():
+                    uses.labels(source).inc(count)
+                for name in ("read_bytes", "waited_seconds"):
+                    prometheus.Counter(f"tunefork_expert_{name}", "For the disk", registry=now).inc(experts[name])
         return prometheus.generate_latest(self._registry) + prometheus.generate_latest(now)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> prometheus.Counter:

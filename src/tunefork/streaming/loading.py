@@ -1,0 +1,50 @@
+"""From a checkpoint to dense weights in memory, and a store that reads the experts from the same packed file."""
+
+from tunefork.devices.cpu.packing import PackedWeights, packed_bytes, packed_file, resident_weights
+from tunefork.devices.cpu.team import Team
+from tunefork.errors import ResourceError
+from tunefork.ops.nodes import Weight
+from tunefork.ops.plan import Plan
+from tunefork.platform import memory
+from tunefork.progress import format_bytes
+from tunefork.streaming.readers import Read, Readers
+from tunefork.streaming.sizes import Sizes
+from tunefork.streaming.store import ExpertStore
+from tunefork.weights.checkpoint import Checkpoint
+
+_PIECE_BYTES = 4 << 20
+
+
+def load_streamed(
+    checkpoint: Checkpoint, layout: Plan, plan: Plan, team: Team, room: int
+) -> tuple[PackedWeights, ExpertStore]:
+    """Dense weights are copied, since an OS that is short of memory would drop mapped ones. Tables are mapped."""
+    sizes = Sizes(plan)
+    with packed_file(checkpoint, layout, team) as (path, offsets):
+        if not path.exists():
+            raise ResourceError(
+                f"the model does not fit in memory, and {path.parent} has too little disk space to stream it from: "
+                f"{format_bytes(sum(map(packed_bytes, offsets)))} are needed. Set TUNEFORK_HOME to another folder."
+            )
+        tables, readers = PackedWeights(memory.map_file(path, 0), offsets), Readers(path)
+    try:
+        data, places, start = memory.allocate(sizes.dense, huge=True), dict[Weight, int](), 0
+        for weight in resident_weights(plan):
+            places[weight], start = start, start + packed_bytes(weight)
+            _copy(readers, offsets[weight], data[places[weight] : start].data)
+        readers.bytes_read = 0
+        return PackedWeights(data, places, tables), ExpertStore(sizes, offsets, readers, room - sizes.fixed)
+    except BaseException:
+        readers.close()
+        raise
+
+
+def _copy(readers: Readers, offset: int, target: memoryview) -> None:
+    reads = [Read([(offset + at, target[at : at + _PIECE_BYTES])]) for at in range(0, len(target), _PIECE_BYTES)]
+    for read in reads:
+        readers.start(read)
+    while reads:
+        for read in readers.finished(wait=True):
+            reads.remove(read)
+            if not read.whole:
+                raise readers.failure(read.error)

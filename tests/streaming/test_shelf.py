@@ -1,0 +1,85 @@
+"""The eviction policy, on integers alone."""
+
+from collections import OrderedDict
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tunefork.streaming.shelf import ABSENT, MEMORY, Shelf
+
+EXPERTS = 12
+experts = st.integers(0, EXPERTS - 1)
+moves = st.one_of(
+    st.tuples(st.just("claim"), st.integers(0, 4), st.sets(experts, max_size=3)),
+    st.tuples(st.just("arrive"), experts, st.booleans()),
+    st.tuples(st.just("step"), st.dictionaries(experts, st.integers(1, 256), max_size=6), st.integers(1, 256)),
+    st.tuples(st.just("resize"), st.integers(1, EXPERTS), st.none()),
+)
+
+
+@settings(max_examples=150)
+@given(st.lists(moves, min_size=10, max_size=60))
+def test_a_slot_holds_its_expert_and_only_the_coldest_go(script):
+    shelf, content, busy = Shelf(EXPERTS, 5), {}, []
+
+    def held():
+        return set(np.flatnonzero(shelf.slots != ABSENT).tolist())
+
+    for move, first, second in script:
+        before, kept = held(), set()
+        if move == "claim":
+            kept, free = second & before, shelf.capacity - len(before) - len(busy)
+            claimed = shelf.claim(first, list(second))
+            assert len(claimed) == min(first, shelf.capacity - len(kept) - len(busy))
+            assert len(before - held()) == max(0, len(claimed) - free)
+            busy += claimed
+            content |= dict.fromkeys(claimed)
+        elif move == "arrive" and busy:
+            slot = busy.pop(0)
+            content[slot] = first
+            shelf.fill(slot, first) if second and first not in before else shelf.give_up(slot)
+        elif move == "step":
+            shelf.counts[list(first)] = list(first.values())
+            shelf.end_step(second)
+        elif move == "resize":
+            for source, target in shelf.resize(first):
+                assert target not in busy
+                content[target] = content[source]
+            assert shelf.capacity == max([first, *(slot + 1 for slot in busy)])
+            assert len(held()) == min(len(before), shelf.capacity - len(busy))
+        assert kept <= held() and len(set(busy)) == len(busy) and shelf.filled == len(held()) + len(busy)
+        assert all(content[shelf.slots[x]] == x and shelf.slots[x] < shelf.capacity for x in held())
+        assert all(shelf.scores[gone] <= shelf.scores[x] for gone in before - held() for x in held() - kept)
+
+
+def hit_rate(steps, capacity):
+    """Each step lists the experts of each of its layers."""
+    shelf, hits, uses = Shelf(256, capacity), 0, 0
+    for rows, layers in steps:
+        for wanted in layers:
+            absent = [x for x in wanted if shelf.slots[x] == ABSENT]
+            for slot, expert in zip(shelf.claim(len(absent), wanted), absent, strict=True):
+                shelf.fill(slot, expert)
+            shelf.counts[wanted] = 1
+            hits, uses = hits + len(wanted) - len(absent), uses + len(wanted)
+        shelf.end_step(rows)
+    return hits / uses
+
+
+def test_it_beats_lru_on_skewed_routing_and_follows_a_change():
+    rng, chances = np.random.default_rng(0), 1 / np.arange(1, 257)
+    draws = [rng.choice(256, 4, replace=False, p=chances / chances.sum()) for _ in range(8 * MEMORY)]
+    trace = [(255 - wanted if step > len(draws) / 2 else wanted).tolist() for step, wanted in enumerate(draws)]
+    recent, hits = OrderedDict(), 0
+    for expert in np.concatenate(trace).tolist():
+        hits += recent.pop(expert, False)
+        recent[expert] = True
+        if len(recent) > 32:
+            recent.popitem(last=False)
+    assert hit_rate([(1, [wanted]) for wanted in trace], 32) > hits / np.size(trace) + 0.04
+
+
+def test_a_prompt_that_sweeps_all_experts_still_finds_most_of_the_shelf():
+    sweep = [list(range(first, first + 8)) for first in range(0, 256, 8)]
+    assert hit_rate([(256, sweep)] * 20, 64) > 0.8 * 64 / 256  # LRU would find none
