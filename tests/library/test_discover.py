@@ -73,8 +73,19 @@ def test_described_machines(defaults, machine, balanced, smartest, device):
     assert picks["smartest"][0].device == device
     assert all(row.fits and not row.weak_for_agents for row, _ in picks.values())
     assert picks["fastest"][0].decode >= picks["balanced"][0].decode >= picks["smartest"][0].decode
-    assert "of RAM" in rows["qwen3.5-122b-a10b"].reason
+    assert rows["qwen3.5-122b-a10b"].streamed and not any(row.streamed for row, _ in picks.values())
     assert any("no measurement" in note for note in survey.notes_for(list(rows.values()))) == bool(machine.gpus)
+
+
+def test_a_mixture_that_is_too_large_streams_at_the_speed_of_the_disk(defaults):
+    qwen = next(each for each in defaults if each.name == "qwen3.6-35b-a3b")
+    none, few, many, whole = (qwen.row(Machine(gib * GIB, LAPTOP), 32768, 1) for gib in (1, 6, 20, 64))
+    assert "of RAM" in none.reason and few.fits and few.memory <= 6 * GIB < many.memory <= 20 * GIB
+    assert (few.streamed, many.streamed, whole.streamed) == (True, True, False)
+    assert few.decode < many.decode < whole.decode and few.prefill < whole.prefill
+    assert any("Streamed experts are assumed" in note for note in survey.notes_for([few]))
+    weak = defaults[-1].row(Machine(16 * GIB, LAPTOP), 32768, 1)
+    assert all("stream from disk" in pick.why for pick in recommend([many, weak]))
 
 
 @pytest.mark.parametrize(("available", "fits"), [(2 * GIB, True), (GIB // 8, False)])

@@ -42,7 +42,7 @@ def _lines(found: Discovery, every: bool) -> Iterator[str]:
 
 
 def _cells(row: Row, context: int) -> tuple[str, ...]:
-    remarks = {"rough": row.rough, "weak for agents": row.weak_for_agents}
+    remarks = {"rough": row.rough, "experts streamed": row.streamed, "weak for agents": row.weak_for_agents}
     remarks[f"window of {row.context:,}"] = row.context < context
     return (
         row.model,

@@ -45,6 +45,7 @@ class Row:
     quality: float | None  # the catalog's sourced score, if there is one
     weak_for_agents: bool
     here: bool  # already on this machine
+    streamed: bool = False  # it fits only with its experts read from disk, which the speeds allow for
 
 
 @dataclass(frozen=True)

@@ -79,6 +79,7 @@ class Candidate:
             quality=self.entry.quality.score if self.entry.quality else None,
             weak_for_agents=_is_weak(self.entry),
             here=self.here,
+            streamed=expected.streamed,
         )
 
 

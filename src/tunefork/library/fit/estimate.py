@@ -1,7 +1,7 @@
 """A model's memory and speed on a machine, from its plan, placed as the engine would place it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,16 +10,18 @@ from tunefork.devices.cpu import buffers
 from tunefork.devices.cpu.lowering import Lowering
 from tunefork.devices.cpu.packing import resident_bytes
 from tunefork.devices.gpu.lowering import stored_words
-from tunefork.devices.shares import CACHE_SHARE, CPU, LEFT_FREE, Offer, Wishes, share_out
+from tunefork.devices.shares import CACHE_SHARE, CPU, LEFT_FREE, Offer, Wishes
 from tunefork.hardware.adapters import Adapter
 from tunefork.kernels.cpu.tables import MOST_ROWS
 from tunefork.library.fit.rates import Rates
 from tunefork.models import Model
-from tunefork.ops import passes, placement
+from tunefork.ops import passes
 from tunefork.ops.nodes import Sample
 from tunefork.ops.plan import Plan
 from tunefork.progress import format_bytes
 from tunefork.quant.kv import CODECS, PAGE
+from tunefork.streaming.arranging import Limits, arrange
+from tunefork.streaming.sizes import STREAMING_SHARE, Sizes
 
 CODEC = CODECS["k8v4"]
 
@@ -48,20 +50,24 @@ class Estimate:
     device: str
     prefill: float
     decode: float
+    streamed: bool = False  # whether its experts are read from disk
 
 
 def estimate(model: Model, machine: Machine, context: int, agents: int, depth: int) -> Estimate:
     """Memory is for all agents with `context` tokens each. Speeds are for one alone, up to `depth` and at it."""
     narrowed = passes.narrow(Plan({"token": Sample(model.logits)}))
     plan = passes.finish(narrowed)
-    scratch = _scratch_bytes(plan)
+    scratch = buffers.prompt_bytes(Lowering(plan, CODEC).calls)
+    engine = _ENGINE_BYTES + _TOKEN_BYTES * model.logits.width
     rooms = {n: _free(gpu, machine) - LEFT_FREE - scratch for n, gpu in enumerate(machine.gpus, 1)}
-    if rooms:
+    if rooms or plan.mixtures:
         offers = [Offer(gpu.name, room, GPU_BANDWIDTH) for gpu, room in zip(machine.gpus, rooms.values())]
-        plan = passes.finish(placement.place(narrowed, share_out(narrowed, CODEC, offers, Wishes(context))))
+        discrete = [n for n, gpu in enumerate(machine.gpus, 1) if gpu.kind == "discrete"]
+        free = machine.available - engine
+        plan = arrange(narrowed, CODEC, offers, Wishes(context), Limits(free, None, discrete))
     weights = {device: resident_bytes(plan, device) for device in {op.device for op in plan.ops}}
     session = _session_bytes(plan, context)
-    engine = _ENGINE_BYTES + _TOKEN_BYTES * model.logits.width
+    weights |= {CPU: sizes.fixed} if (sizes := Sizes(plan)).kinds else {}
     total = engine + sum(weights.values()) + scratch * len(weights) + agents * session.total()
 
     shortage, own, cache = "", engine, 0
@@ -80,18 +86,25 @@ def estimate(model: Model, machine: Machine, context: int, agents: int, depth: i
         shortage = f"it needs {format_bytes(needed)} of RAM, and {format_bytes(machine.available)} is free{cause}"
 
     label = "+".join(name for name, used in (("GPU", max(weights) > CPU), ("CPU", weights.get(CPU))) if used)
-    prompt = _prompt_seconds(plan, machine, depth)
-    last = _step_seconds(plan, machine, 1, depth, wanted=True) - _step_seconds(plan, machine, 1, depth, wanted=False)
-    return Estimate(total, shortage, label, depth / (prompt + last), 1 / _step_seconds(plan, machine, 1, depth, True))
+    extra = min(max(0, int(STREAMING_SHARE * (machine.available - own)) - cache), sizes.experts - sizes.least)
+
+    def seconds(rows: int, wanted: bool) -> float:
+        """The disk works beside the devices only while it has experts to read, so a reply's step takes the sum."""
+        computing, reading = _step_seconds(plan, machine, rows, depth, wanted), sizes.read_seconds(rows, extra)
+        return computing + reading if rows == 1 else max(computing, reading)
+
+    prompt = _prompt_seconds(seconds, depth, MOST_ROWS if plan.streamed else _FEWEST_ROWS)
+    last = seconds(1, True) - seconds(1, False)
+    return Estimate(total + extra, shortage, label, depth / (prompt + last), 1 / seconds(1, True), bool(plan.streamed))
 
 
-def _prompt_seconds(plan: Plan, machine: Machine, tokens: int) -> float:
+def _prompt_seconds(seconds: Callable[[int, bool], float], tokens: int, fewest: int) -> float:
     """A slow machine takes fewer rows in a step, and so reads the weights more often."""
     most = min(tokens, MOST_ROWS)
-    fewest = min(most, _FEWEST_ROWS)
-    shortest, longest = (_step_seconds(plan, machine, rows, tokens, wanted=False) for rows in (fewest, most))
+    fewest = min(most, fewest)
+    shortest, longest = (seconds(rows, False) for rows in (fewest, most))
     steps = -(-tokens // int(np.interp(_LONGEST_STEP, [shortest, longest], [fewest, most])))
-    return steps * _step_seconds(plan, machine, round(tokens / steps), tokens, wanted=False)
+    return steps * seconds(round(tokens / steps), False)
 
 
 def _step_seconds(plan: Plan, machine: Machine, rows: int, depth: int, wanted: bool) -> float:
@@ -113,9 +126,3 @@ def _session_bytes(plan: Plan, tokens: int) -> Counter[int]:
             page, slot = stored_words(op, CODEC)
             sizes[op.device] += 4 * (page * pages + slot * _SLOTS)
     return sizes
-
-
-def _scratch_bytes(plan: Plan) -> int:
-    """What a prompt's steps touch. Memory that is only allocated costs nothing."""
-    calls = [call for call in Lowering(plan, CODEC).calls if not call.narrowed]
-    return sum({id(data): len(data) for data in buffers.allocate(calls, []).values()}.values())

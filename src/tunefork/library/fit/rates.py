@@ -47,8 +47,7 @@ class Rates:
             case MatMul():
                 return self._products(((w.type.name, math.prod(w.shape)) for w in op.weights), rows)
             case Experts():
-                count, active = op.up.shape[0], op.route.active
-                met = count * (1 - (1 - active / count) ** rows)  # if the router has no favourites
+                met, active = op.met(rows), op.route.active
                 sizes = [(w.type.name, math.prod(w.shape[1:])) for w in (op.gate, op.up, op.down)]
                 moving = 2 * self._small(active * op.width, rows)
                 return met * self._products(sizes, rows * active / met, many=rows > 1) + moving

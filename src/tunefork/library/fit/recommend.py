@@ -16,9 +16,16 @@ def recommend(rows: Sequence[Row]) -> list[Recommendation]:
         least = min(rows, key=lambda row: row.memory or math.inf)
         why = f"Nothing fits, and this comes closest: {least.reason}."
         return [Recommendation(pick, least.model, why + _caveat(least)) for pick in _PICKS]
-    pool = [row for row in fitting if not row.weak_for_agents] or fitting
+    able = [row for row in fitting if not row.weak_for_agents and (not row.streamed or _decode(row) >= _BEARABLE)]
+    whole = [row for row in fitting if not row.streamed]  # the others' speeds rest on a disk that was never timed
+    pool = [row for row in able if not row.streamed] or able or whole or fitting
     fastest = max(pool, key=_decode)
-    picks = {"fastest": (fastest, "The fastest that fits" + " and is able enough for agents" * (pool != fitting) + ".")}
+    picks = {
+        "fastest": (
+            fastest,
+            "The fastest that fits" + " and is able enough for agents" * (bool(able) and pool != whole) + ".",
+        )
+    }
 
     if comfortable := _smartest(pool, _COMFORTABLE):
         balanced = max(comfortable, key=lambda row: (row.here, _decode(row)))
@@ -45,4 +52,5 @@ def _decode(row: Row) -> float:
 
 
 def _caveat(row: Row) -> str:
-    return " It can chat, but is too weak for agent work." * row.weak_for_agents
+    streams = " Its experts stream from disk." * (row.streamed and row.fits)
+    return " It can chat, but is too weak for agent work." * row.weak_for_agents + streams

@@ -15,6 +15,7 @@ from tunefork.library.fit.recommend import recommend
 from tunefork.models.family import LARGEST_CONTEXT
 from tunefork.platform import memory
 from tunefork.progress import progress
+from tunefork.streaming.sizes import DISK_BANDWIDTH
 
 CONTEXT = 32768
 MOST_AGENTS = 1024
@@ -64,6 +65,11 @@ def notes_for(rows: Sequence[Row]) -> Iterator[str]:
         yield (
             f"GPU speeds rest on no measurement: every GPU is assumed to read {GPU_BANDWIDTH / 1e9:.0f} GB and do "
             f"{GPU_MULTIPLIES / 1e12:.0f} trillion multiply-adds a second. `tunefork diagnose` times yours."
+        )
+    if any(row.streamed and row.fits for row in rows):
+        yield (
+            f"Streamed experts are assumed to come from a disk that reads {DISK_BANDWIDTH / 1e9:.0f} GB a second, and "
+            "to be used evenly. Such a model is chosen only if no able one fits whole."
         )
     if any(row.rough for row in rows):
         yield "Rough rows come from the file's size and the active parameters, without the model's header."

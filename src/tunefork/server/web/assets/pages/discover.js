@@ -160,7 +160,12 @@ function line(row, variants) {
     onchange: (event) => (quants.set(row.title, event.target.value), update()),
   };
   return [
-    [h("b", row.title), " ", row.weak_for_agents && weak(), !row.fits && h("p.muted", sentence(row.reason))],
+    [
+      h("b", row.title),
+      " ",
+      row.weak_for_agents && weak(),
+      row.fits ? row.streamed && badge("Experts stream from disk") : h("p.muted", sentence(row.reason)),
+    ],
     h(
       "select",
       props,
