@@ -26,6 +26,15 @@ class DeviceError(TuneforkError):
     """A GPU is missing, its driver failed, or it computed wrong results."""
 
 
+class ProviderError(TuneforkError):
+    """A hosted model's provider refused a request, or failed. The client gets this status, code and headers."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status, self.headers = status, dict[str, str]()
+        self.code: str | None = None
+
+
 class RequestError(TuneforkError, ValueError):
     """An option, a prompt or a sampling setting is not valid."""
 

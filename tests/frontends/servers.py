@@ -15,7 +15,16 @@ ENDLESS = {"prompt": "Hi", "ignore_eos": True}
 
 
 def command(*options, model=LLAMA):
-    return [*TUNEFORK, "serve", str(model), "--draft", "off", "--context", "4000000", *map(str, options)]
+    return [
+        *TUNEFORK,
+        "serve",
+        *([str(model)] if model else []),
+        "--draft",
+        "off",
+        "--context",
+        "4000000",
+        *map(str, options),
+    ]
 
 
 @contextmanager

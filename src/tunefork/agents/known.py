@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,12 @@ class Target:
     model: str
     window: int
     key: str
+    hosted: tuple[tuple[str, int], ...] = ()  # the names and windows of models to switch to
+
+    @property
+    def offered(self) -> list["Target"]:
+        others = (replace(self, model=name, window=window) for name, window in self.hosted if name != self.model)
+        return [self, *others]
 
     @property
     def api(self) -> str:
@@ -60,13 +66,15 @@ def _path(variable: str, default: str) -> Path:
 
 
 def _provider(target: Target, **more: object) -> dict[str, Any]:
-    model = {"id": target.model, "name": target.model, "reasoning": True}
-    limits = {"contextWindow": target.window, "maxTokens": target.reply}
+    models = [
+        {"id": each.model, "name": each.model, "reasoning": True, "contextWindow": each.window, "maxTokens": each.reply}
+        for each in target.offered
+    ]
     return {
         "baseUrl": target.api,
         "api": "openai-completions",
         "apiKey": target.key,
-        "models": [model | limits],
+        "models": models,
         **more,
     }
 
@@ -94,14 +102,15 @@ def _pi(target: Target) -> Settings:
 def _oh_my_pi(target: Target) -> Settings:
     provider = _provider(target, compat={"streamIdleTimeoutMs": 1000 * _WAIT_SECONDS})
     folder = _path("PI_CODING_AGENT_DIR", "~/.omp/agent")
+    roles = ["default", "smol", "slow"] if target.hosted else ["default"]  # it would fill the others by models' names
     return {
         folder / "models.yml": {("providers", PROVIDER): provider},
-        folder / "config.yml": {("modelRoles", "default"): target.qualified, **_compaction(target)},
+        folder / "config.yml": {**{("modelRoles", role): target.qualified for role in roles}, **_compaction(target)},
     }
 
 
 def _opencode_provider(target: Target) -> dict[str, Any]:
-    models = {target.model: {"limit": {"context": target.window, "output": target.reply}}}
+    models = {each.model: {"limit": {"context": each.window, "output": each.reply}} for each in target.offered}
     return {
         "npm": "@ai-sdk/openai-compatible",
         "options": {"baseURL": target.api, "apiKey": target.key},
@@ -109,14 +118,20 @@ def _opencode_provider(target: Target) -> dict[str, Any]:
     }
 
 
+def _opencode_models(target: Target) -> dict[str, str]:
+    """Left to itself, it would look among the hosted models for a small one to write titles."""
+    return dict.fromkeys(["model", "small_model"] if target.hosted else ["model"], target.qualified)
+
+
 def _opencode(target: Target) -> Settings:
     commented = _path("XDG_CONFIG_HOME", "~/.config") / "opencode/opencode.jsonc"
     path = _path("OPENCODE_CONFIG", str(commented if commented.exists() else commented.with_suffix(".json")))
-    return {path: {("model",): target.qualified, ("provider", PROVIDER): _opencode_provider(target)}}
+    models: dict[Keys, Any] = {(role,): model for role, model in _opencode_models(target).items()}
+    return {path: {**models, ("provider", PROVIDER): _opencode_provider(target)}}
 
 
 def _launch_opencode(target: Target) -> Launch:
-    settings = {"model": target.qualified, "provider": {PROVIDER: _opencode_provider(target)}}
+    settings = {**_opencode_models(target), "provider": {PROVIDER: _opencode_provider(target)}}
     return [], {"OPENCODE_CONFIG_CONTENT": json.dumps(settings)}
 
 
@@ -163,7 +178,9 @@ def _launch_codex(target: Target) -> Launch:
 
 def _claude_environment(target: Target) -> dict[str, str]:
     waits = "API_TIMEOUT_MS", "CLAUDE_STREAM_IDLE_TIMEOUT_MS", "CLAUDE_STREAM_FIRST_BYTE_TIMEOUT_MS"
+    menu = {"ANTHROPIC_CUSTOM_MODEL_OPTION": target.offered[1].model} if target.offered[1:] else {}  # it takes one
     return dict.fromkeys(waits, str(1000 * _WAIT_SECONDS)) | {
+        **menu,
         "ANTHROPIC_BASE_URL": target.url,
         "ANTHROPIC_AUTH_TOKEN": target.key,
         "ANTHROPIC_MODEL": target.model,

@@ -9,16 +9,19 @@ from tunefork.agents import connections
 from tunefork.agents.known import NO_KEY, Agent, Target, agent_named
 from tunefork.cli import background, client
 from tunefork.cli.offer import offer_model
+from tunefork.cli.settings import read_settings
 from tunefork.errors import RequestError, ResourceError
 from tunefork.library import installed
 from tunefork.platform import programs, signals
 from tunefork.progress import say
 
+Windows = dict[str, int]  # by model
+
 
 def connect(name: str, model: str | None, url: str, api_key: str | None) -> None:
     agent, url = agent_named(name), client.origin(url)
-    serving = _served(url, api_key)
-    target, source = _target(agent, model, url, api_key, serving)
+    serving, hosted = _served(url, api_key)
+    target, source = _target(agent, model, url, api_key, serving, hosted)
     _save(agent, target)
     if not serving:
         key = " --api-key KEY" if api_key else ""
@@ -40,13 +43,13 @@ def launch(name: str, model: str | None, url: str, api_key: str | None, more: Se
     agent, url = agent_named(name), client.origin(url)
     if not (program := shutil.which(agent.program)):
         raise ResourceError(f"{agent.program} is not on the PATH. Install it with: {agent.install}")
-    serving = _served(url, api_key)
+    serving, hosted = _served(url, api_key)
     if model is None and not serving and not installed.listing():
         model = offer_model(f"tunefork launch {agent.name} --model")
-    target, source = _target(agent, model, url, api_key, serving)
+    target, source = _target(agent, model, url, api_key, serving, hosted)
     if not serving:
         background.start([*client.address_flags(url), "--", source], api_key)
-    elif target.model.lower() not in map(str.lower, serving):
+    elif target.model.lower() not in map(str.lower, serving | hosted):
         raise RequestError(
             f"the server at {url} does not have {target.model}. Stop it with `tunefork stop`, and try again."
         )
@@ -65,17 +68,17 @@ def _save(agent: Agent, target: Target) -> None:
     say(f"`tunefork disconnect {agent.name}` undoes that.")
 
 
-def _served(url: str, api_key: str | None) -> dict[str, int]:
-    """A running server's models and their windows, its own first."""
+def _served(url: str, api_key: str | None) -> tuple[Windows, Windows]:
+    """A running server's local models, its own first, and its hosted ones. With none, those that it would have."""
     with suppress(client.NoServerError):
-        return {
-            model["id"]: model["context_length"] for model in client.call(url, api_key, "GET", "/v1/models")["data"]
-        }
-    return {}
+        models = client.call(url, api_key, "GET", "/v1/models")["data"]
+        hosted = {model["id"]: model["context_length"] for model in models if model.get("remote")}
+        return {model["id"]: model["context_length"] for model in models if model["id"] not in hosted}, hosted
+    return {}, {remote.name: remote.context for remote in read_settings().get("remote", ())}
 
 
 def _target(
-    agent: Agent, model: str | None, url: str, api_key: str | None, serving: dict[str, int]
+    agent: Agent, model: str | None, url: str, api_key: str | None, serving: Windows, hosted: Windows
 ) -> tuple[Target, str]:
     """And what to give `serve` for that model."""
     local = installed.listing()
@@ -83,7 +86,9 @@ def _target(
         choices = f"; those that have run here are {', '.join(known.name for known in local)}" if local else ""
         raise RequestError(f"name a model with --model{choices}")
     source = model or next(iter(serving), None) or local[0].name
-    windows = {known.name: known.context for known in local} | serving
+    if source.lower() in hosted and not serving:
+        raise RequestError(f"{source} is a hosted model. Name a local one, and the agent is offered both.")
+    windows = hosted | {known.name: known.context for known in local} | serving
     if name := next((name for name in windows if name.lower() == source.lower()), None):
         window = windows[name]
     else:
@@ -93,7 +98,7 @@ def _target(
         say(
             f"Warning: {name} has a window of {window:,} tokens, and {agent.name} needs {agent.least_window:,} or more."
         )
-    return Target(url, name, window, api_key or NO_KEY), source
+    return Target(url, name, window, api_key or NO_KEY, tuple(hosted.items())), source
 
 
 def _inspect(source: str) -> tuple[str, int]:

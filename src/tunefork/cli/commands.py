@@ -123,6 +123,8 @@ def serve(
     idle: Annotated[float, typer.Option(metavar="SECONDS", help="After this, a session moves to disk.")] = 600,
     background: Annotated[bool, typer.Option("--background", help="Return once it is ready, and go on.")] = False,
     no_model: Annotated[bool, typer.Option("--no-model", help="Load none until one is chosen in the app.")] = False,
+    replicas: Annotated[int | None, typer.Option(min=1, max=100, help="Run so many engines, on Ray Serve.")] = None,
+    ray: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Run one on each machine of this Ray.")] = None,
     device: Device = "auto",
     threads: Threads = None,
     context: Context = None,
@@ -136,23 +138,34 @@ def serve(
 ) -> None:
     """Serve many sessions at once, over HTTP."""
     from tunefork.cli.offer import offer_model
+    from tunefork.cli.settings import read_settings
     from tunefork.server import listening
 
     if model == "" or (model and no_model):
         raise RequestError("give either a MODEL or --no-model")
+    if (clustered := replicas is not None or ray is not None) and not model:
+        raise RequestError("--replicas and --ray need a MODEL")
     model = "" if no_model else model or offer_model("tunefork serve", context)
     options = {"device": device, "threads": threads, "context": context, "kv": kv, "draft": draft}
     options |= {"chat_template": chat_template, "memory": memory, "disk_cache": disk_cache}
     if background:
         from tunefork.cli.background import start
 
-        given = {**options, "power": power, "idle": idle, "host": host, "port": port}
+        given = {**options, "power": power, "idle": idle, "host": host, "port": port, "replicas": replicas, "ray": ray}
         flags = [f"--{name.replace('_', '-')}={x}" for name, x in given.items() if x is not None]
         flags.append("--cpu-experts" if cpu_experts else "--no-cpu-experts")
         start([*flags, "--", model] if model else [*flags, "--no-model"], api_key)
         return
     with listening.bind(host, port, api_key) as listener:
-        listening.serve(model, {**options, "power": power, "idle": idle, "cpu_experts": cpu_experts}, listener, api_key)
+        engine = {**options, "power": power, "idle": idle, "cpu_experts": cpu_experts}
+        remotes = read_settings().get("remote", ())
+        if clustered:
+            from tunefork.server.cluster.deployment import deployed
+
+            with deployed(model, engine, replicas, ray, listener.getsockname()[1]) as cluster:
+                listening.serve_backend(cluster, listener, api_key, remotes)
+        else:
+            listening.serve(model, engine, listener, api_key, remotes)
 
 
 @app.command("app")

@@ -1,8 +1,9 @@
-"""The settings file: defaults for flags, under the flags' own names."""
+"""The settings file: defaults for flags, under the flags' own names, and the hosted models."""
 
 import difflib
 import json
 import tomllib
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,12 @@ def _checked(written: dict[str, Any], folder: Path) -> dict[str, Any]:
     if type(version := by_key.get("version", VERSION)) is int and version != VERSION:
         raise RequestError(f"its version is {version}, and this tunefork reads version {VERSION}")
     for key, value in by_key.items():
-        _check(key, value)
+        if key == "remote":
+            from tunefork.server.hosted.remote import read_remotes
+
+            by_key[key] = read_remotes(value)
+        else:
+            _check(key, value)
     by_key.pop("version", None)
     if "chat_template" in by_key:
         by_key["chat_template"] = str(folder / Path(by_key["chat_template"]).expanduser())
@@ -58,7 +64,9 @@ def _checked(written: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 def _check(key: str, value: object) -> None:
     if isinstance(value, dict):
-        raise RequestError(f"it has no sections. Take out [{key!s:.60}], and keep the settings below it.")
+        raise RequestError(
+            f"its only sections are [remote.NAME]. Take out [{key!s:.60}], and keep the settings below it."
+        )
     if key not in KEYS:
         near = difflib.get_close_matches(key[:60], KEYS, n=1)
         hint = f"Did you mean {near[0]}?" if near else f"The settings are {', '.join(sorted(KEYS))}."
@@ -72,5 +80,11 @@ def _check(key: str, value: object) -> None:
 def print_settings() -> None:
     """As TOML, which may be saved as the file."""
     print(f"# {home.settings_file()}\nversion = {VERSION}")
-    for key, value in read_settings().items():
+    settings = read_settings()
+    remotes = settings.pop("remote", ())
+    for key, value in settings.items():
         print("# api_key is set" if key == "api_key" else f"{key} = {json.dumps(value, ensure_ascii=False)}")
+    for remote in remotes:
+        values = asdict(remote)
+        print(f'\n[remote."{values.pop("name").partition("/")[2]}"]')
+        print(*(f"{key} = {json.dumps(x, ensure_ascii=False)}" for key, x in values.items() if x), sep="\n")

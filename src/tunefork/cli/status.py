@@ -21,6 +21,11 @@ def _lines(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Server", f"power {status['power']:g}%, {status['restarts']} restarts of the engine"
     if engine:
         yield from _engine_lines(engine)
+    for replica in status.get("replicas", ()):
+        yield "Replica", f"{replica['replica']} on {replica['host']}, {replica['status']}"
+        if engine := replica.get("engine"):
+            yield "", engine["summary"]
+            yield from _engine_lines(engine)
     for index, request in enumerate(reversed(status["recent"])):
         disk = f" ({request['from_disk']:,} from disk)" if request["from_disk"] else ""
         reuse = f"{request['reused']:,} of {request['prompt_tokens']:,} tokens reused{disk}"

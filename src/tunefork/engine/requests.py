@@ -68,7 +68,7 @@ class Finished:
     reason: Literal["stop", "length"]
     parts: Sequence[Part]  # what was held back in case it began a stop string or a marker
     timings: Timings
-    cache: CacheReport
+    cache: CacheReport | None  # a hosted model gives none
     stop_string: str = ""
     reasoning_tokens: int = 0
     warnings: Sequence[str] = ()

@@ -1,6 +1,7 @@
 """A listening socket, and an event loop to serve it."""
 
 import asyncio
+import ipaddress
 import socket
 import sys
 from collections.abc import Coroutine
@@ -8,6 +9,13 @@ from contextlib import suppress
 from typing import Any
 
 _OPEN_FILES = 4096  # macOS starts a process with 256, which is fewer than the requests that may wait
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower().removesuffix(".") == "localhost"
 
 
 def listener(family: int, kind: int, protocol: int) -> socket.socket:

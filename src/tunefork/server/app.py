@@ -1,17 +1,21 @@
 """The routes."""
 
 import re
+from collections.abc import Sequence
 
 from fastapi import Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from tunefork.chat.conversation import Json
-from tunefork.errors import TuneforkError, check_number
+from tunefork.errors import ProviderError, TuneforkError, check_number
 from tunefork.library import installed
 from tunefork.server import guard
+from tunefork.server.backend import Backend, only_answer
 from tunefork.server.bodies import json_response, read_body
 from tunefork.server.fields import Fields
+from tunefork.server.hosted.models import HostedModels
+from tunefork.server.hosted.remote import Remote
 from tunefork.server.metrics import CONTENT_TYPE, Metrics
 from tunefork.server.protocols.chat import ChatCompletions
 from tunefork.server.protocols.completions import Completions
@@ -31,16 +35,17 @@ _PROTOCOLS: dict[str, type[Exchange]] = {
 _NUMBER = re.compile(r"[0-9]+(\.[0-9]*)?")
 
 
-def create_app(supervisor: Supervisor, api_key: str | None = None) -> FastAPI:
+def create_app(backend: Backend, api_key: str | None = None, remotes: Sequence[Remote] = ()) -> FastAPI:
     async def check(request: Request) -> None:
         guard.check(request, api_key or None)
 
     app = FastAPI(openapi_url=None, dependencies=[Depends(check)])  # its own pages would load scripts from other hosts
-    metrics = Metrics()
-    _add_model_routes(app, supervisor, metrics)
-    _add_server_routes(app, supervisor, metrics)
-    app.include_router(files.router)
-    app.include_router(routes.router(supervisor, api_key or None))
+    metrics, hosted = Metrics(), HostedModels(remotes, backend)
+    _add_model_routes(app, backend, hosted, metrics)
+    _add_server_routes(app, backend, metrics)
+    if isinstance(backend, Supervisor):  # the app manages one machine
+        app.include_router(files.router)
+        app.include_router(routes.router(backend, hosted, api_key or None))
 
     @app.exception_handler(HTTPException)
     async def refuse(request: Request, error: HTTPException) -> Response:
@@ -50,25 +55,27 @@ def create_app(supervisor: Supervisor, api_key: str | None = None) -> FastAPI:
     @app.exception_handler(ClientDisconnect)
     @app.exception_handler(Exception)
     async def fail(request: Request, error: Exception) -> Response:
-        return _error(request, *describe(error))
+        response = _error(request, *describe(error))
+        response.headers.update(error.headers if isinstance(error, ProviderError) else {})
+        return response
 
     return app
 
 
-def _add_model_routes(app: FastAPI, supervisor: Supervisor, metrics: Metrics) -> None:
-    def others() -> list[installed.Installed]:
-        return [model for model in installed.listing() if model.name.lower() != supervisor.name.lower()]
-
+def _add_model_routes(app: FastAPI, backend: Backend, hosted: HostedModels, metrics: Metrics) -> None:
     def named(body: Fields) -> installed.Installed | None:
         """Any name that is not an installed model's gets the served one. So none can name a file or a download."""
-        name = str(body.raw("model") or supervisor.name).lower()
-        return None if name == supervisor.name.lower() else next((x for x in others() if x.name.lower() == name), None)
+        name = str(body.raw("model") or backend.name).lower()
+        others = backend.others() if name != backend.name.lower() else []
+        return next((model for model in others if model.name.lower() == name), None)
 
     async def answer(request: Request) -> Response:
         body = await read_body(request)
-        model = named(body)
-        exchange = _PROTOCOLS[request.scope["route"].path](body, model.name if model else supervisor.name)
-        turn = Turn(exchange, supervisor, metrics, model)
+        remote, model = hosted.named(body.raw("model")), named(body)
+        exchange = _PROTOCOLS[request.scope["route"].path](body, (remote or model or backend).name)
+        arguments = exchange.arguments()
+        asking = hosted.ask(remote, arguments) if remote else backend.ask("complete", arguments, model)
+        turn = Turn(exchange, asking, metrics)
         first = await while_connected(request.receive, anext(turn.batches))
         if exchange.stream:
             return EventStream(turn, first)
@@ -82,7 +89,7 @@ def _add_model_routes(app: FastAPI, supervisor: Supervisor, metrics: Metrics) ->
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
         body = await read_body(request)
-        count = await supervisor.answer("count", Messages(body, "").conversation(), named(body))
+        count = await only_answer(backend.ask("count", Messages(body, "").conversation(), named(body)))
         return json_response(200, {"input_tokens": count})
 
     @app.post("/tokenize")
@@ -90,40 +97,36 @@ def _add_model_routes(app: FastAPI, supervisor: Supervisor, metrics: Metrics) ->
         body = await read_body(request)
         defaults = {"content": "", "add_special": False, "parse_special": True, "with_pieces": False}
         asked = {name: body.get(name, default) for name, default in defaults.items()}
-        return json_response(200, {"tokens": await supervisor.answer("tokenize", asked, named(body))})
+        return json_response(200, {"tokens": await only_answer(backend.ask("tokenize", asked, named(body)))})
 
     @app.get("/v1/models")
     async def models() -> Response:
-        windows = {supervisor.name: supervisor.window} | {model.name: model.context for model in others()}
+        windows = {backend.name: backend.window} | {model.name: model.context for model in backend.others()}
+        remotes = {remote.name: remote.context for remote in hosted.listing()}
         entries = [
             {"id": name, "object": "model", "type": "model", "display_name": name, "owned_by": "tunefork", "created": 0}
-            | {"context_length": window, "max_input_tokens": window}
-            for name, window in windows.items()
+            | {"context_length": window, "max_input_tokens": window, "remote": name in remotes}
+            for name, window in (windows | remotes).items()
             if name
         ]
         return json_response(200, {"object": "list", "data": entries, "has_more": False})
 
 
-def _add_server_routes(app: FastAPI, supervisor: Supervisor, metrics: Metrics) -> None:
+def _add_server_routes(app: FastAPI, backend: Backend, metrics: Metrics) -> None:
     async def current_status(target: float = 0.9) -> Json:
-        """Asking does not load a model, or keep one loaded."""
-        engine = None
-        if supervisor.state == "ok":
-            async with supervisor.ask("status", target) as inbox:
-                engine = await inbox.get()
+        engines = await backend.status(target)
         return {
-            "status": supervisor.state,
-            "model": supervisor.name or None,
-            "power": supervisor.options["power"],
-            "restarts": supervisor.restarts,
+            "status": backend.state,
+            "model": backend.name or None,
+            "power": backend.options["power"],
             "recent": list(metrics.recent),
             "reasons": metrics.reasons,
-        } | ({"engine": engine} if isinstance(engine, dict) else {})
+        } | engines
 
     @app.get("/health")
     async def health() -> Response:
-        ready = supervisor.state in ("ok", "unloaded")
-        return json_response(200 if ready else 503, {"status": supervisor.state, "model": supervisor.name or None})
+        ready = backend.state in ("ok", "unloaded")
+        return json_response(200 if ready else 503, {"status": backend.state, "model": backend.name or None})
 
     @app.get("/status")
     async def status(request: Request) -> Response:
@@ -138,12 +141,12 @@ def _add_server_routes(app: FastAPI, supervisor: Supervisor, metrics: Metrics) -
     @app.put("/power")
     async def power(request: Request) -> Response:
         percent = check_number("percent", (await read_body(request)).raw("percent"), 1, 100)
-        supervisor.set_power(percent)
+        backend.set_power(percent)
         return json_response(200, {"percent": percent})
 
     @app.put("/stop")
     async def stop() -> Response:
-        supervisor.stop_asked = True
+        backend.stop_asked = True
         return json_response(200, {"status": "stopping"})
 
 

@@ -1,18 +1,12 @@
 """Who may use the server. Without a key that is this machine's programs, and never a web page from elsewhere."""
 
-import ipaddress
 import secrets
 from urllib.parse import urlsplit
 
 from fastapi import Request
 from starlette.exceptions import HTTPException
 
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower().removesuffix(".") == "localhost"
+from tunefork.platform.sockets import is_loopback
 
 
 def check(request: Request, api_key: str | None) -> None:

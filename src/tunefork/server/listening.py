@@ -1,6 +1,7 @@
 """The socket, and the server's life."""
 
 import socket
+from collections.abc import Sequence
 from typing import Any
 
 import uvicorn
@@ -9,7 +10,8 @@ from tunefork.errors import RequestError, ResourceError
 from tunefork.platform import sockets
 from tunefork.progress import say
 from tunefork.server.app import create_app
-from tunefork.server.guard import is_loopback
+from tunefork.server.backend import Backend
+from tunefork.server.hosted.remote import Remote
 from tunefork.server.supervisor import Supervisor
 
 
@@ -17,7 +19,7 @@ def bind(host: str, port: int, api_key: str | None) -> socket.socket:
     """Take the port before the model loads, so that a clash shows at once. Connections are refused until `serve`."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        if not api_key and not is_loopback(str(address[0])):
+        if not api_key and not sockets.is_loopback(str(address[0])):
             raise RequestError(f"other machines could reach {host}, so it needs --api-key")
         listener = sockets.listener(family, kind, protocol)
         listener.bind(address)
@@ -26,23 +28,40 @@ def bind(host: str, port: int, api_key: str | None) -> socket.socket:
     return listener
 
 
-def serve(model: str, options: dict[str, Any], listener: socket.socket, api_key: str | None) -> None:
+def serve(
+    model: str, options: dict[str, Any], listener: socket.socket, api_key: str | None, remotes: Sequence[Remote] = ()
+) -> None:
+    serve_backend(Supervisor(model, options), listener, api_key, remotes)
+
+
+def serve_backend(backend: Backend, listener: socket.socket, api_key: str | None, remotes: Sequence[Remote]) -> None:
     async def live() -> None:
-        supervisor = Supervisor(model, options)
         try:
-            await supervisor.start()
+            await backend.start()
+            _announce(remotes)
             _listen(listener)
             config = uvicorn.Config(
-                create_app(supervisor, api_key),
+                create_app(backend, api_key, remotes),
+                http="h11",  # whatever else is installed
+                ws="none",
                 log_level="warning",
                 headers=[("server", "tunefork")],
                 timeout_graceful_shutdown=10,
             )
-            await _Server(config, supervisor).serve([listener])
+            await _Server(config, backend).serve([listener])
         finally:
-            await supervisor.stop()
+            await backend.stop()
 
     sockets.run(live())
+
+
+def _announce(remotes: Sequence[Remote]) -> None:
+    for remote in remotes:
+        try:
+            remote.key()
+            say(f"Requests that name {remote.name} go to {remote.url}.")
+        except RequestError as error:
+            say(f"Warning: {error}.")
 
 
 def _listen(listener: socket.socket) -> None:
@@ -55,14 +74,14 @@ def _listen(listener: socket.socket) -> None:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, supervisor: Supervisor) -> None:
+    def __init__(self, config: uvicorn.Config, backend: Backend) -> None:
         super().__init__(config)
-        self._supervisor = supervisor
+        self._backend = backend
 
     async def on_tick(self, counter: int) -> bool:
-        return await super().on_tick(counter) or self._supervisor.stop_asked
+        return await super().on_tick(counter) or self._backend.stop_asked
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._supervisor.refuse_all()  # or stopping would wait for the longest reply
+        self._backend.refuse_all()  # or stopping would wait for the longest reply
         await super().shutdown(sockets)
-        await self._supervisor.stop()
+        await self._backend.stop()

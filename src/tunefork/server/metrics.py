@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from dataclasses import asdict
+from statistics import fmean
 from typing import Any
 
 import prometheus_client as prometheus
@@ -23,6 +24,7 @@ class Metrics:
         self._misses = self._counter("cache_departures", "Prompts, by why they left the cached path", "reason")
         self._generated = self._counter("generated_tokens", "Tokens of finished replies")
         self._drafts = self._counter("draft_tokens", "Drafted tokens of finished replies", "outcome")
+        self._remote = self._counter("remote_tokens", "Tokens of hosted models' finished replies", "kind")
         self._saved = prometheus.Gauge(
             "tunefork_draft_saved_seconds", "Summed over finished replies; an estimate", registry=self._registry
         )
@@ -33,6 +35,10 @@ class Metrics:
     def finished(self, end: Finished) -> None:
         timings, cache = end.timings, end.cache
         self.requests.labels(end.reason).inc()
+        if not cache:
+            for kind, count in {"prompt": timings.cache_n + timings.prompt_n, "generated": timings.predicted_n}.items():
+                self._remote.labels(kind).inc(count)
+            return
         sources = {"memory": cache.reused - cache.from_disk, "disk": cache.from_disk, "computed": timings.prompt_n}
         for source, count in sources.items():
             self._prompt.labels(source).inc(count)
@@ -53,11 +59,15 @@ class Metrics:
             for key, number in value.items() if isinstance(value, dict) else [(None, value)]:
                 (metric.labels(key) if label else metric).set(number)
 
-        gauge("loaded", "Whether the model is loaded", "engine" in status)
+        engines = [holder["engine"] for holder in status.get("replicas", [status]) if "engine" in holder]
+        gauge("loaded", "Whether the model is loaded", bool(engines))
+        if "replicas" in status:
+            gauge("replicas", "Replicas that answer", len(status["replicas"]))
         gauge("power_percent", "The power setting", status["power"])
         restarts = prometheus.Counter("tunefork_worker_restarts", "Deaths of the engine's process", registry=now)
         restarts.inc(status["restarts"])
-        if engine := status.get("engine"):
+        if engines:
+            engine = _combined(engines)
             gauge("sessions", "Sessions in memory", engine["sessions"], "state")
             gauge("memory_bytes", "The memory budget and its parts", engine["memory"], "part")
             gauge("disk_cache_bytes", "The disk tier", engine["disk"], "part")
@@ -78,3 +88,18 @@ class Metrics:
 
     def _counter(self, name: str, meaning: str, *labels: str) -> prometheus.Counter:
         return prometheus.Counter(f"tunefork_{name}", meaning, labels, registry=self._registry)
+
+
+def _combined(engines: list[dict[str, Any]]) -> dict[str, Any]:
+    """Several replicas as one engine: sizes and counts add up, and rates are averaged."""
+    sums = ("sessions", "memory", "disk", "preemptions", "evicted_bytes", "experts")
+    return {name: _summed([engine[name] for engine in engines]) for name in sums} | {
+        "bytes_per_token": fmean(engine["bytes_per_token"] for engine in engines),
+        "hit_curve": {key: fmean(engine["hit_curve"][key] for engine in engines) for key in ("at_limit", "best")},
+    }
+
+
+def _summed(values: list[Any]) -> Any:
+    if not (tables := [value for value in values if isinstance(value, dict)]):
+        return sum(filter(None, values))
+    return {key: _summed([table.get(key) for table in tables]) for each in tables for key in each}

@@ -5,17 +5,16 @@ import itertools
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any, Literal
+from typing import Any
 
+from tunefork.chat.conversation import Json
 from tunefork.engine import wire
 from tunefork.errors import RequestError, ResourceError, TuneforkError
+from tunefork.library import installed
 from tunefork.library.installed import Installed
 from tunefork.platform import processes
 from tunefork.progress import say
-
-State = Literal["ok", "unloaded", "loading", "restarting", "stopping"]
-Command = Literal["complete", "count", "tokenize", "status", "profiles"]
-Inbox = asyncio.Queue[Any]
+from tunefork.server.backend import Command, Inbox, State, only_answer
 
 _UNLOAD_AFTER = 3  # times the idle time, and at least `_LEAST_LOADED` seconds
 _LEAST_LOADED, _LONGEST_BACKOFF, _STOPPING_SECONDS = 5.0, 30.0, 30.0
@@ -64,10 +63,17 @@ class Supervisor:
 
     async def answer(self, command: Command, argument: object = None, model: Installed | None = None) -> Any:
         """For a command that has only one."""
-        async with self.ask(command, argument, model) as inbox:
-            if isinstance(answer := await inbox.get(), Exception):
-                raise answer
-        return answer
+        return await only_answer(self.ask(command, argument, model))
+
+    def others(self) -> list[Installed]:
+        return [model for model in installed.listing() if model.name.lower() != self.name.lower()]
+
+    async def status(self, target: float) -> Json:
+        engine = None
+        if self.state == "ok":
+            async with self.ask("status", target) as inbox:
+                engine = await inbox.get()
+        return {"restarts": self.restarts} | ({"engine": engine} if isinstance(engine, dict) else {})
 
     async def choose(self, model: str) -> None:
         """Serve this model from now on. If it cannot be loaded, the earlier one stays."""

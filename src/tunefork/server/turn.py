@@ -1,4 +1,4 @@
-"""One request's way through the worker, from its admission to its last event."""
+"""One request's way through the server, from its admission to its last event."""
 
 import asyncio
 import json
@@ -12,10 +12,9 @@ from starlette.types import Receive, Scope, Send
 
 from tunefork.chat.conversation import Json
 from tunefork.engine.requests import Finished
-from tunefork.library.installed import Installed
+from tunefork.server.backend import Asking
 from tunefork.server.metrics import Metrics
 from tunefork.server.protocols.exchange import Exchange, describe
-from tunefork.server.supervisor import Supervisor
 
 T = TypeVar("T")
 
@@ -23,21 +22,19 @@ HEARTBEAT_SECONDS = 5.0
 
 
 class Turn:
-    def __init__(self, exchange: Exchange, supervisor: Supervisor, metrics: Metrics, model: Installed | None) -> None:
+    def __init__(self, exchange: Exchange, asking: Asking, metrics: Metrics) -> None:
         self.exchange, self._metrics = exchange, metrics
         self.end: Finished | None = None
-        self.batches = self._batches(supervisor, exchange.arguments(), model)
+        self.batches = self._batches(asking)
 
-    async def _batches(
-        self, supervisor: Supervisor, arguments: Json, model: Installed | None
-    ) -> AsyncGenerator[list[Json]]:
+    async def _batches(self, asking: Asking) -> AsyncGenerator[list[Json]]:
         """The protocol's events. The first batch says that the request is admitted; without streaming, it is all.
 
         Closing the generator stops the work within a step.
         """
         outcome, heartbeat = "cancelled", None
         try:
-            async with supervisor.ask("complete", arguments, model) as inbox:
+            async with asking as inbox:
                 while self.end is None:
                     try:
                         async with asyncio.timeout_at(heartbeat):

@@ -47,7 +47,7 @@ class ChatCompletions(Chunked):
         if not isinstance(part, Call):
             return [self.chunk(delta={"content" if isinstance(part, Text) else "reasoning_content": part.text})]
         self._calls += 1
-        return [self.chunk(delta={"tool_calls": [{"index": self._calls - 1} | _call(part)]})]
+        return [self.chunk(delta={"tool_calls": [{"index": self._calls - 1} | call_json(part)]})]
 
     def logprobs(self, logprobs: list[Logprob]) -> Iterable[Json]:
         self.all_logprobs.append(logprobs)
@@ -64,7 +64,7 @@ class ChatCompletions(Chunked):
         if reasoning := self.written(Thought):
             message["reasoning_content"] = reasoning
         if self.called:
-            message["tool_calls"] = [_call(part) for part in self.parts if isinstance(part, Call)]
+            message["tool_calls"] = [call_json(part) for part in self.parts if isinstance(part, Call)]
         logprobs = _table(self.all_logprobs) if self.all_logprobs else None
         choice = self.chunk(message=message, logprobs=logprobs, finish_reason=self.reason(end))
         return choice | {"object": "chat.completion"} | self.totals(end)
@@ -89,7 +89,7 @@ def _message(message: Fields) -> Message:
     )
 
 
-def _call(call: Call) -> Json:
+def call_json(call: Call) -> Json:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.json}}
 
 

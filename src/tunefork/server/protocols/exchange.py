@@ -11,7 +11,7 @@ from typing import ClassVar
 
 from tunefork.chat.conversation import Call, Conversation, Json, Part, Tool
 from tunefork.engine.requests import Admitted, Event, Finished, Logprob
-from tunefork.errors import ContextOverflowError, DeviceError, RequestError, ResourceError
+from tunefork.errors import ContextOverflowError, DeviceError, ProviderError, RequestError, ResourceError
 from tunefork.server.fields import Fields, is_too_deep
 
 MOST_TOOLS = 1024
@@ -76,7 +76,7 @@ class Exchange(ABC):
             return
         for part in event.parts:
             self.called |= isinstance(part, Call)
-            self.parts.append(replace(part, id=new_id("call")) if isinstance(part, Call) else part)
+            self.parts.append(replace(part, id=part.id or new_id("call")) if isinstance(part, Call) else part)
             yield from self.part(self.parts[-1])
         if isinstance(event, Finished):
             self.prompt_tokens = event.timings.cache_n + event.timings.prompt_n
@@ -86,9 +86,8 @@ class Exchange(ABC):
 
     def extras(self, end: Finished) -> Json:
         warnings = [*self.warnings, *end.warnings]
-        return {"timings": asdict(end.timings), "cache": asdict(end.cache)} | (
-            {"warnings": warnings} if warnings else {}
-        )
+        source = {"cache": asdict(end.cache)} if end.cache else {"remote": True}
+        return {"timings": asdict(end.timings), **source} | ({"warnings": warnings} if warnings else {})
 
     def written(self, kind: type[Part]) -> str:
         return "".join(part.text for part in self.parts if type(part) is kind and not isinstance(part, Call))
@@ -170,12 +169,14 @@ def checked(conversation: Conversation) -> Conversation:
 
 def error_body(status: int, message: str, code: str | None = None) -> Json:
     """OpenAI's shape and Anthropic's at once: each is a subset of this."""
-    kinds = {401: "authentication", 403: "permission", 404: "not_found"}
+    kinds = {401: "authentication", 403: "permission", 404: "not_found", 429: "rate_limit"}
     kind = f"{kinds.get(status, 'invalid_request')}_error" if status < 500 else "server_error"
     return {"type": "error", "error": {"message": message, "type": kind, "param": None, "code": code}}
 
 
 def describe(error: Exception) -> tuple[int, Json]:
+    if isinstance(error, ProviderError):
+        return error.status, error_body(error.status, str(error), error.code)
     status = (
         400
         if isinstance(error, RequestError)

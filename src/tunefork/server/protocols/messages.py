@@ -150,7 +150,8 @@ class Messages(Exchange):
 
 
 def in_its_words(status: int, body: Json) -> Json:
-    kind = {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}.get(status, body["error"]["type"])
+    kinds = {413: "request_too_large", 503: "overloaded_error", 504: "timeout_error", 529: "overloaded_error"}
+    kind = kinds.get(status, "api_error" if status >= 500 else body["error"]["type"])
     return body | {"error": body["error"] | {"type": kind}}
 
 

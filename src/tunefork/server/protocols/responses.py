@@ -102,7 +102,8 @@ class Responses(Exchange):
                 self.skip_tool(given)
 
     def _call(self, call: Call) -> Iterator[Json]:
-        item = self._declared[call.name] | {"id": new_id("fc_"), "call_id": call.id}
+        declared = self._declared.get(call.name, {"type": "function_call", "name": call.name})  # a hosted model may err
+        item = declared | {"id": new_id("fc_"), "call_id": call.id}
         field, value = (
             ("arguments", call.json) if item["type"] == "function_call" else ("input", call.arguments.get("input"))
         )

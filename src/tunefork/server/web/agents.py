@@ -7,26 +7,28 @@ from tunefork.agents import connections
 from tunefork.agents.known import AGENTS, NO_KEY, Agent, Target, agent_named
 from tunefork.chat.conversation import Json
 from tunefork.errors import RequestError, TuneforkError
+from tunefork.server.hosted.models import HostedModels
 from tunefork.server.supervisor import Supervisor
 
 
-def listing(url: str, supervisor: Supervisor, api_key: str | None) -> list[Json]:
-    return [_describe(agent, _target(url, supervisor, api_key)) for agent in AGENTS]
+def listing(target: Target) -> list[Json]:
+    return [_describe(agent, target) for agent in AGENTS]
 
 
-def connect(name: str, url: str, supervisor: Supervisor, api_key: str | None) -> list[Path]:
+def connect(name: str, target: Target) -> list[Path]:
     agent = agent_named(name)
-    if not supervisor.name:
+    if not target.model:
         raise RequestError("choose a model first, so that the agent can be told its name and window")
-    return connections.connect(agent.name, agent.settings(_target(url, supervisor, api_key)))
+    return connections.connect(agent.name, agent.settings(target))
 
 
 def disconnect(name: str) -> list[Path]:
     return connections.disconnect(agent_named(name).name)
 
 
-def _target(url: str, supervisor: Supervisor, api_key: str | None) -> Target:
-    return Target(url, supervisor.name, supervisor.window, api_key or NO_KEY)
+def target(url: str, supervisor: Supervisor, hosted: HostedModels, api_key: str | None) -> Target:
+    offered = tuple((remote.name, remote.context) for remote in hosted.listing())
+    return Target(url, supervisor.name, supervisor.window, api_key or NO_KEY, offered)
 
 
 def _describe(agent: Agent, target: Target) -> Json:

@@ -10,6 +10,7 @@ from tunefork.errors import RequestError
 from tunefork.library import catalog, installed, inventory
 from tunefork.server import guard
 from tunefork.server.bodies import read_body
+from tunefork.server.hosted.models import HostedModels
 from tunefork.server.supervisor import Supervisor
 from tunefork.server.turn import while_connected
 from tunefork.server.web import work
@@ -17,7 +18,7 @@ from tunefork.server.web.jobs import Jobs
 from tunefork.version import __version__
 
 
-def router(supervisor: Supervisor, api_key: str | None) -> APIRouter:
+def router(supervisor: Supervisor, hosted: HostedModels, api_key: str | None) -> APIRouter:
     routes, jobs = APIRouter(prefix="/app", dependencies=[Depends(guard.check_app)]), Jobs(supervisor)
 
     @routes.get("/state")
@@ -39,7 +40,7 @@ def router(supervisor: Supervisor, api_key: str | None) -> APIRouter:
 
     _add_discovery(routes)
     _add_library(routes, supervisor, jobs)
-    _add_agents(routes, supervisor, api_key)
+    _add_agents(routes, supervisor, hosted, api_key)
     return routes
 
 
@@ -101,20 +102,22 @@ async def _runnable(model: str) -> str:
     return model
 
 
-def _add_agents(routes: APIRouter, supervisor: Supervisor, api_key: str | None) -> None:
+def _add_agents(routes: APIRouter, supervisor: Supervisor, hosted: HostedModels, api_key: str | None) -> None:
     """Their module comes with readers for YAML and TOML, which most servers never need."""
 
     @routes.get("/agents")
     def listing(request: Request) -> Json:
         from tunefork.server.web import agents
 
-        return {"url": _own_url(request), "agents": agents.listing(_own_url(request), supervisor, api_key)}
+        target = agents.target(_own_url(request), supervisor, hosted, api_key)
+        return {"url": target.url, "agents": agents.listing(target)}
 
     @routes.put("/agents/{name}")
     def connect(name: str, request: Request) -> Json:
         from tunefork.server.web import agents
 
-        return {"files": list(map(str, agents.connect(name, _own_url(request), supervisor, api_key)))}
+        target = agents.target(_own_url(request), supervisor, hosted, api_key)
+        return {"files": list(map(str, agents.connect(name, target)))}
 
     @routes.delete("/agents/{name}")
     def disconnect(name: str) -> Json:

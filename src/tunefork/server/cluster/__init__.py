@@ -1,0 +1,1 @@
+"""Several machines behind one address, on Ray Serve."""

@@ -1,0 +1,114 @@
+"""The replicas, as the one backend of an ordinary server."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+
+from ray.exceptions import RayError
+from ray.serve.exceptions import BackPressureError, RayServeException
+from ray.serve.handle import DeploymentHandle
+
+from tunefork.chat.conversation import Json
+from tunefork.errors import ResourceError
+from tunefork.library.installed import Installed
+from tunefork.progress import say
+from tunefork.server.backend import Asking, Command, Inbox, State, filled_by
+from tunefork.server.cluster.affinity import Trail
+
+_LOOK_SECONDS = 2.0
+
+
+class Cluster:
+    def __init__(self, handle: DeploymentHandle, options: dict[str, Any]) -> None:
+        self.name, self.window, self.options, self.stop_asked = "", 0, options, False
+        self.state: State = "loading"
+        self._handle, self._streaming = handle, handle.options(stream=True)
+        self._inboxes = set[Inbox]()
+        self._restarts: dict[str, int] = {}  # of each replica's engine, for all that there have been
+        self._look_now = asyncio.Event()
+
+    async def start(self) -> None:
+        if not (reports := await self._reports(1.0)):
+            raise ResourceError("the replicas started, but none answers")
+        self.name, self.window = reports[0]["model"], min(report["window"] for report in reports)
+        self.state, self._watching = "ok", asyncio.create_task(self._watch(len(reports)))
+        for report in reports:
+            say(
+                f"Replica {report['replica']} on {report['host']}: {report.get('engine', {}).get('summary', 'resting')}"
+            )
+
+    def others(self) -> list[Installed]:
+        return []
+
+    def ask(self, command: Command, argument: Any, model: Installed | None = None) -> Asking:
+        inbox = Inbox()
+        return filled_by(self._relay(command, argument, inbox), inbox)
+
+    async def status(self, target: float) -> Json:
+        replicas = await self._reports(target) if self.state == "ok" else []
+        lost = self._restarts.keys() - {replica["replica"] for replica in replicas}
+        return {"restarts": sum(self._restarts.values()) + len(lost), "replicas": replicas}
+
+    def set_power(self, percent: float) -> None:
+        self.options["power"] = percent
+        self._look_now.set()
+
+    def refuse_all(self) -> None:
+        self._watching.cancel()
+        self._refuse("stopping")
+
+    async def stop(self) -> None:
+        """The replicas end with their deployment."""
+        self._refuse("stopping")
+
+    async def _relay(self, command: Command, argument: Any, inbox: Inbox) -> None:
+        if self.state != "ok":
+            raise self._refusal()
+        trail = Trail.of(argument["prompt"]) if command == "complete" else Trail(())
+        response = self._streaming.remote(command, argument, trail=trail)
+        self._inboxes.add(inbox)
+        try:
+            async for answers in response:
+                for answer in answers:
+                    inbox.put_nowait(answer)
+        except BackPressureError:
+            raise ResourceError("too many requests are waiting for a replica; try again") from None
+        except (RayError, RayServeException):
+            self._look_now.set()
+            raise ResourceError("the replica stopped unexpectedly; try again, and another takes over") from None
+        finally:
+            self._inboxes.discard(inbox)
+            response.cancel()
+
+    async def _watch(self, count: int) -> None:
+        """Ray replaces what dies. While nothing is left, requests are refused, since it would hold them for ever."""
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._look_now.wait(), _LOOK_SECONDS)
+            self._look_now.clear()
+            earlier, count = count, len(await self._reports())
+            if count != earlier:
+                say(f"Replicas that answer: {count}.")
+            if count:
+                self.state = "ok"
+            else:
+                self._refuse("restarting")
+
+    async def _reports(self, target: float | None = None) -> list[Json]:
+        with suppress(RayError, RayServeException):
+            asked = self._handle.broadcast("report", self.options["power"], target)
+            answers = await asked.results_async(return_exceptions=True)
+            reports = [answer for answer in answers if isinstance(answer, dict)]
+            self._restarts |= {report["replica"]: report["restarts"] for report in reports}
+            return reports
+        return []
+
+    def _refuse(self, state: State) -> None:
+        self.state = state
+        while self._inboxes:
+            self._inboxes.pop().put_nowait(self._refusal())
+
+    def _refusal(self) -> ResourceError:
+        return ResourceError(
+            "the server is stopping" if self.state == "stopping" else "no replica is running; try again"
+        )

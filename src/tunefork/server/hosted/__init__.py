@@ -1,0 +1,1 @@
+"""Models that a provider runs. Only a request that names one gets here."""

@@ -1,0 +1,94 @@
+"""What calls to both kinds of provider have in common: the request in our form, and the reply as it comes."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+from typing import Any, ClassVar
+
+from tunefork.chat.conversation import Call, Conversation, Json, Message, Part, Text
+from tunefork.chat.repair import repair
+from tunefork.errors import RequestError, check_integer
+from tunefork.sampling.settings import Sampling
+from tunefork.server.fields import Fields
+from tunefork.server.hosted.remote import Remote
+from tunefork.server.protocols.exchange import arguments_of, new_id
+
+
+class ProviderCall(ABC):
+    """Some providers need their own reasoning back with a tool's result, in a form that clients do not keep.
+
+    That is a reply's `private` part. It is remembered under the id of the reply's first call, which they do keep.
+    """
+
+    sampled: ClassVar[tuple[str, ...]]  # the sampling settings that the protocol has
+    cut_off: ClassVar[tuple[str, ...]]  # its names for the ways in which a reply ends
+    whole: ClassVar[tuple[str, ...]]
+
+    def __init__(self, remote: Remote, arguments: Json, remembered: Mapping[str, Any]) -> None:
+        if not isinstance(arguments["prompt"], Conversation):
+            raise RequestError(f"{remote.name} takes conversations only, and not /v1/completions")
+        if arguments.get("logprobs") is not None or arguments["ignore_eos"] or arguments["sampling"]["logit_bias"]:
+            raise RequestError(f"logprobs, logit_bias and ignore_eos are not supported with {remote.name}")
+        self.remote, self._remembered = remote, remembered
+        self.conversation: Conversation = arguments["prompt"]
+        self.sampling = {name: x for name in self.sampled if (x := arguments["sampling"][name]) is not None}
+        Sampling(**self.sampling)
+        asked, stop = arguments["max_tokens"], arguments.get("stop") or []
+        self.max_tokens = (
+            None if asked is None else min(check_integer("max_tokens", asked, 1, 2**63), remote.max_tokens)
+        )
+        self.stops = stop if isinstance(stop, list) else [stop]
+        if not all(isinstance(text, str) for text in self.stops):
+            raise RequestError("stop must be a string or a list of strings")
+        self.tools = self.conversation.callable_tools or list(self.conversation.tools)
+        self.effort = None if self.conversation.effort == "none" else self.conversation.effort
+
+        self.private: Any = None
+        self.written: dict[Any, tuple[str, list[str]]] = {}  # calls by place: the name, and the pieces of the arguments
+        self.ending, self.stop_string, self.warnings = "", "", list[str]()
+        self.cached = self.computed = self.generated = self.reasoned = 0
+
+    @abstractmethod
+    def address(self) -> str: ...
+
+    @abstractmethod
+    def headers(self, key: str) -> dict[str, str]: ...
+
+    @abstractmethod
+    def body(self) -> Json:
+        """It asks for a stream, so that a time-out is one of silence. Fields that are None are left out."""
+
+    @abstractmethod
+    def read(self, event: Fields) -> Iterator[Part]:
+        """Yields text and reasoning, and takes note of the rest."""
+
+    def history(self) -> Iterator[tuple[Message, Any]]:
+        """With each message's private part. Calls are numbered anew, since each provider has its rules for ids."""
+        asked, answered = count(), count()
+        for message in repair(self.conversation.messages):
+            if message.role == "tool":
+                yield replace(message, call_id=f"c{next(answered):08}"), None
+            elif message.calls:
+                calls = tuple(replace(call, id=f"c{next(asked):08}") for call in message.calls)
+                yield replace(message, calls=calls), self._remembered.get(message.calls[0].id)
+            else:
+                yield replace(message, text=message.text if message.text.strip() else "[empty]"), None
+
+    def calls(self) -> Iterator[Part]:
+        """One that was cut off comes back as text, as a local model's does."""
+        for index, (name, pieces) in enumerate(self.written.values(), 1):
+            text = "".join(pieces)
+            if self.ending in self.cut_off and index == len(self.written) and not _is_json(text):
+                yield Text(f"{name}({text}")
+            else:
+                yield Call(name, arguments_of(Fields({"arguments": text}), "arguments"), new_id("call"))
+
+
+def _is_json(text: str) -> bool:
+    with suppress(ValueError, RecursionError):
+        json.loads(text)
+        return True
+    return False
