@@ -1,6 +1,7 @@
 """Whole models whose experts stream: the same bits, one budget, and disks that misbehave."""
 
 import errno
+import itertools
 import os
 import shutil
 import sys
@@ -23,6 +24,7 @@ from tunefork.devices.cpu.team import Team
 from tunefork.platform import memory, uncached
 from tunefork.platform.uncached import UncachedFile
 from tunefork.streaming import readers
+from tunefork.streaming.store import ExpertStore
 
 TOKENS, MIB = random_tokens(300), 2**20
 SEEDED = {"temperature": 1.0, "seed": 3, "max_tokens": 24, "ignore_eos": True}
@@ -144,7 +146,7 @@ def test_resting_sessions_that_crowd_the_experts_go_to_disk(wide, monkeypatch):
 
 @pytest.mark.parametrize(("fault", "cause"), [("fails", "Input/output error"), ("short", "ends 65536 bytes early")])
 def test_a_bad_read_is_a_retryable_error(engine, expected, fault, cause, monkeypatch):
-    read, reads = UncachedFile._read_some, iter(range(10**6))
+    read, reads = UncachedFile._read_some, itertools.count()
 
     def faulty(file, offset, target):
         if len(target) == 2**16:  # the rest of a short read
@@ -161,6 +163,38 @@ def test_a_bad_read_is_a_retryable_error(engine, expected, fault, cause, monkeyp
         with pytest.raises(tunefork.ResourceError, match=f"cannot read the model's weights from .*{cause}. Try again"):
             engine.logits(TOKENS)
     assert np.array_equal(engine.logits(TOKENS), expected)
+
+
+@pytest.mark.parametrize("family", ["qwen3moe", "qwen35moe"])
+def test_a_retry_resumes_where_a_reply_was_broken_off(family, monkeypatch):
+    def failing(*call):
+        if next(calls) == 12:
+            raise tunefork.ResourceError("the disk is gone")
+        return supply(*call)
+
+    always_stream(monkeypatch)
+    with load(DATA / f"{family}.gguf") as engine:
+        reply = engine.complete(TOKENS, **SEEDED).tokens
+    supply, calls = ExpertStore.supply, itertools.count()
+    with load(DATA / f"{family}.gguf") as engine:
+        engine.complete(TOKENS, max_tokens=1)
+        monkeypatch.setattr(ExpertStore, "supply", failing)
+        with pytest.raises(tunefork.ResourceError, match="the disk is gone"):
+            engine.complete(TOKENS, **SEEDED)
+        again = engine.complete(TOKENS + reply[:16], **SEEDED | {"max_tokens": 8})
+        assert again.tokens == reply[16:] and again.timings.cache_n >= len(TOKENS) - 1
+
+
+def test_a_head_drafts_only_if_it_is_asked_for(monkeypatch, capsys):
+    model = DATA / "chained/qwen35moe-mtp.gguf"
+    always_stream(monkeypatch)
+    always_draft(monkeypatch)
+    with load(model, draft="auto") as engine:
+        assert "drafting with" not in str(engine) and "Drafting by lookup only" in capsys.readouterr().err
+        reply = engine.complete(TOKENS[:9], **SEEDED).tokens
+    with load(model, draft=model) as engine:
+        drafted = engine.complete(TOKENS[:9], **SEEDED)
+        assert drafted.tokens == reply and drafted.timings.draft_n > 0
 
 
 def test_reads_that_come_in_parts_are_completed(engine, expected, monkeypatch):

@@ -103,6 +103,10 @@ class Chain:
             if position not in marks:
                 self._pool.drop(self.snapshots.pop(position))
 
+    def break_off(self) -> None:
+        """A step stopped halfway. The pages so far and the snapshots stand, but the slot that it wrote does not."""
+        self._state_at = 0
+
     def finish(self) -> None:
         """No more steps follow. What was computed stays, and what was only reserved goes."""
         self.publish(self.done)

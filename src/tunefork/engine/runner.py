@@ -163,6 +163,12 @@ class Runner:
                 rounds.settle(batch, segments, kept)
         except DeviceError:
             raise
+        except ResourceError as error:  # it may pass, so a retry should find what earlier steps computed
+            for task, _ in batch:
+                if task.chain:
+                    task.chain.break_off()
+                self._fail(task, error)
+            return
         except Exception as error:  # it belongs to these requests, and must not end the thread
             for task, _ in batch:
                 self._fail(task, error, sound=False)
