@@ -19,7 +19,7 @@ import psutil
 from tunefork.errors import ResourceError
 
 _STOP_SECONDS = 30
-_LOG_TAIL_BYTES = 2**14
+_LOG_HEAD_BYTES, _LOG_TAIL_BYTES = 2**20, 2**13
 
 
 @dataclass(frozen=True)
@@ -34,14 +34,21 @@ class Server:
         return {"Authorization": f"Bearer {self.key}"} if self.key else {}
 
     def client(self, seconds: float) -> httpx2.Client:
-        """Neither a proxy nor a redirect is followed, so that the key goes only to the address that the user gave."""
-        return httpx2.Client(base_url=self.url, headers=self.headers, timeout=seconds, trust_env=False)
+        return httpx2.Client(timeout=seconds, **self._options)
 
     def async_client(self, seconds: float | None) -> httpx2.AsyncClient:
         """A connection for each request, so that none waits in our pool, or meets one that the server has closed."""
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
-        options: dict[str, Any] = {"headers": self.headers, "timeout": seconds, "limits": limits, "trust_env": False}
-        return httpx2.AsyncClient(base_url=self.url, **options)
+        return httpx2.AsyncClient(timeout=seconds, limits=limits, **self._options)
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        """Neither a proxy nor a redirect is followed, so that the key goes only to the address that the user gave.
+
+        Certificates take long to load, and plain HTTP has no use for them.
+        """
+        plain = self.url.lower().startswith("http://")
+        return {"base_url": self.url, "headers": self.headers, "trust_env": False, "verify": not plain}
 
 
 def origin(url: str) -> str:
@@ -113,6 +120,11 @@ def family(pid: int) -> list[psutil.Process]:
     return []
 
 
+def log_head(log: Path) -> str:
+    with log.open("rb") as file:
+        return file.read(_LOG_HEAD_BYTES).decode(errors="replace")
+
+
 def log_tail(log: Path) -> str:
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))
@@ -133,11 +145,16 @@ def _listener(url: str) -> int | None:
     address = urlsplit(url)
     if not is_loopback(address.hostname or ""):
         return None
-    for process in psutil.process_iter():  # one by one, since macOS shows the whole table only to root
+
+    def is_it(link: Any) -> bool:
+        return bool(link.status == psutil.CONN_LISTEN and link.laddr.port == address.port)
+
+    with suppress(psutil.AccessDenied):
+        return next((link.pid for link in psutil.net_connections("tcp") if is_it(link)), None)
+    for process in psutil.process_iter():  # macOS shows the whole table only to root
         with suppress(psutil.Error):
-            for link in process.net_connections("tcp"):
-                if link.status == psutil.CONN_LISTEN and link.laddr.port == address.port:
-                    return process.pid
+            if any(map(is_it, process.net_connections("tcp"))):
+                return process.pid
     return None
 
 

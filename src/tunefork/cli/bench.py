@@ -1,8 +1,83 @@
 """`tunefork bench` and its commands. Each imports what it needs when it runs."""
 
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
 from tunefork.cli.quality import quality
+from tunefork.progress import say
 
 bench = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
+
+Contract = Annotated[Path, typer.Argument(metavar="CONTRACT")]
+NOT_APPROVED, STOPPED = 3, 4  # 1 is an error, and 2 a wrong command line
+_CONTRACT, _RUNS = Path("contract.yaml"), Path("bench-runs")
+
+
+class Form(StrEnum):
+    TEXT = "text"
+    MARKDOWN = "markdown"
+
+
+@bench.command()
+def init(contract: Contract = _CONTRACT) -> None:
+    """Write a commented contract, which runs as it is."""
+    from tunefork.bench.starter import write_starter
+
+    write_starter(contract)
+    say(f"Wrote {contract}. Run it with `tunefork bench run {contract}`.")
+
+
+@bench.command()
+def run(
+    contract: Contract = _CONTRACT,
+    output: Annotated[Path, typer.Option(metavar="FOLDER", help="Each run gets a folder in it.")] = _RUNS,
+    again: Annotated[bool, typer.Option("--again", help="Start anew, even if a run was interrupted.")] = False,
+) -> None:
+    """Replay a contract's workload on two engines. Exit with 3 if a cell is not approved, and 4 if the run stopped."""
+    from tunefork.bench.run import run
+
+    verdicts = _report(run(contract, output, again=again), Form.TEXT)
+    raise typer.Exit(0 if verdicts == {"approved"} else STOPPED if "stopped" in verdicts else NOT_APPROVED)
+
+
+@bench.command()
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder; or of several, the latest.")] = _RUNS,
+    form: Annotated[Form, typer.Option("--format", case_sensitive=False, help="Of the printed matrix.")] = Form.TEXT,
+) -> None:
+    """Print a run's matrix, write its report.html, and say which receipts are stale."""
+    from tunefork.bench.receipts import runs_in
+
+    _report([folder, *runs_in(folder)][-1], form)
+
+
+@bench.command()
+def record(
+    output: Annotated[Path, typer.Argument(metavar="TRACE")] = Path("trace.jsonl"),
+    url: Annotated[str, typer.Option(help="The engine's address.")] = "http://127.0.0.1:7440",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="For the agent. 0 takes any free port.")] = 7441,
+) -> None:
+    """Stand between an agent and its engine, and record its turns and pauses, without secrets."""
+    from tunefork.bench.record import record
+
+    record(url, port, output)
+
+
 bench.command()(quality)
+
+
+def _report(folder: Path, form: Form) -> set[str]:
+    from tunefork.bench.inputs import stale_reasons
+    from tunefork.bench.matrix import as_text
+    from tunefork.bench.receipts import read_receipts
+    from tunefork.bench.report import write_report
+
+    receipts = read_receipts(folder)
+    stale = stale_reasons(receipts)
+    print(as_text(receipts, stale, markdown=form == Form.MARKDOWN), flush=True)
+    write_report(folder / "report.html", receipts, stale)
+    say(f"The report is {folder / 'report.html'}.")
+    return {receipt.verdict for receipt in receipts}
