@@ -37,7 +37,7 @@ def play_a_round(http, histories, draws):
         histories[agent].append({"role": "assistant", "content": "Yes."})
         return agent, (reply["timings"]["cache_n"], reply["usage"]["prompt_tokens"])
 
-    with ThreadPoolExecutor(6) as threads:
+    with ThreadPoolExecutor(4) as threads:  # too few to overload a replica
         return dict(threads.map(turn, draws.sample(range(6), 6)))
 
 

@@ -76,10 +76,8 @@ def _join(address: str, stack: ExitStack) -> int:
     """Returns the number of machines that take work."""
     if not (parts := _ADDRESS.fullmatch(address)) or int(parts["port"]) > 65535:
         raise RequestError(f"--ray must be the HOST:PORT of a Ray cluster's head, not {address!r:.80}")
-    try:
-        socket.create_connection(
-            (parts["host"].strip("[]"), int(parts["port"])), 10
-        ).close()  # Ray would try for minutes
+    try:  # Ray would keep trying for minutes
+        socket.create_connection((parts["host"].strip("[]"), int(parts["port"])), 10).close()
     except (OSError, UnicodeError) as error:
         raise ResourceError(f"no Ray answers at {address}: {getattr(error, 'strerror', None) or error}") from None
     import ray
