@@ -86,7 +86,9 @@ def test_secrets_are_removed_and_the_rest_stays(monkeypatch):
         "the known one",
     ]
     nested = json.dumps({"text": json.dumps({"api_key": secret}), "password": 12345678})
-    cleaned = redacted({"texts": texts, "arguments": nested, "client_secret": secret}, ["the known one"])
+    cleaned = redacted(
+        {"texts": texts, "arguments": nested, "client_secret": secret, "run": ["--api-key", secret]}, ["the known one"]
+    )
     assert all("REDACTED" in text for text in cleaned["texts"]) and "zq7" not in json.dumps(cleaned).lower()
     assert json.loads(cleaned["arguments"]) == {"text": '{"api_key": "REDACTED"}', "password": 0}
     plain = {
@@ -99,7 +101,7 @@ def test_secrets_are_removed_and_the_rest_stays(monkeypatch):
 
 @contextmanager
 def recording(engine, trace):
-    command = [*TUNEFORK, "bench", "record", str(trace), "--url", f"{engine.url}/v1", "--port", "0"]
+    command = [*TUNEFORK, "bench", "record", str(trace), "--url", f"{engine.url}/v1", "--listen", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as proxy:
         try:
             yield proxy.stderr.readline().split()[-1]

@@ -15,7 +15,7 @@ from tunefork.bench.replies import Reader, Reply
 
 CHAT = "/v1/chat/completions"
 TIMED_OUT = "the time ran out"
-_TRIES = 3  # where the engine names no time to wait
+_BLIND_TRIES, _MOST_TRIES = 3, 30  # where the engine names no time to wait, and in all
 _BACKOFF_SECONDS = 0.2
 
 
@@ -61,7 +61,8 @@ class Client:
             attempts.append(last := await self.attempt(body, path, seconds=deadline - time.monotonic()))
             blind += last.retry_after is None
             wait = max(last.retry_after or 0, _BACKOFF_SECONDS * 2**blind / 2)
-            if last.served or last.silent or last.rejected or blind == _TRIES or time.monotonic() + wait > deadline:
+            spent = blind == _BLIND_TRIES or len(attempts) == _MOST_TRIES or time.monotonic() + wait > deadline
+            if last.served or last.silent or last.rejected or spent:
                 return attempts
             await asyncio.sleep(wait)
 

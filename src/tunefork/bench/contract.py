@@ -109,6 +109,7 @@ class Model(Record):
     artifact_sha256: Sha256 | None = None
     quantization: str | None = None
     context_limit: Annotated[int, Field(ge=256, le=2**24)]
+    thinking_tokens: Annotated[int, Field(ge=0, le=2**20)] = 0  # that a case's reply may take beyond its answer
 
 
 @dataclass(frozen=True)

@@ -134,7 +134,9 @@ def log_tail(log: Path) -> str:
 def _obstacle(http: httpx2.Client) -> str | None:
     """Some engines list their models while they still load them, and not all have /health."""
     try:
-        if (status := http.get("/v1/models").status_code) != 200:
+        if (status := http.get("/v1/models").status_code) in (401, 403):
+            raise ResourceError(f"the engine at {http.base_url} answers {status}: its key is missing or wrong")
+        if status != 200:
             return f"/v1/models answers {status}"
         return "/health answers 503" if http.get("/health").status_code == 503 else None
     except httpx2.HTTPError as error:

@@ -14,6 +14,7 @@ from tunefork.bench.engines import Server
 from tunefork.bench.receipts import Facts
 
 _Get = Callable[[str], Any]
+_NOT_TOLD = (httpx2.HTTPError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError)
 _APIS = ("cuda", "metal", "vulkan")
 
 
@@ -25,9 +26,15 @@ def facts_of(server: Server, command: Sequence[str], log: str) -> Facts:
             return response.text if path == "/metrics" else response.json()
 
         for ask in (_tunefork, _llama_cpp, _ollama, _sglang, _vllm):
-            with suppress(httpx2.HTTPError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError):
+            with suppress(*_NOT_TOLD):
                 return ask(get, command, log)
     return Facts()
+
+
+def served_model(server: Server) -> str | None:
+    with server.client(10) as http, suppress(*_NOT_TOLD):
+        return str(http.get("/v1/models").json()["data"][0]["id"])
+    return None
 
 
 def is_wrong_device(wanted: str | None, found: str | None) -> bool:

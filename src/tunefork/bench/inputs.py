@@ -42,7 +42,9 @@ class Setup:
         contract, folder = read_yaml(path, Contract), path.absolute().parent
         names = {cell.recorded for cell in contract.cells if cell.recorded}
         traces = {name: read_trace(folder / Path(name).expanduser()) for name in names}
-        return cls(path.absolute(), contract, choose_cases(contract.cases, folder), traces)
+        cases, more = choose_cases(contract.cases, folder), contract.model.thinking_tokens
+        cases = [case.model_copy(update={"max_tokens": case.max_tokens + more}) for case in cases]
+        return cls(path.absolute(), contract, cases, traces)
 
     def file(self, name: str) -> Path:
         return self.path.parent / Path(filled(name, {})).expanduser()

@@ -13,18 +13,21 @@ def percentile(values: Sequence[float], share: float) -> float:
 
 
 def mean(values: Sequence[float], confidence: float) -> Estimate:
-    centre = statistics.fmean(values)
-    if len(values) < 2:
-        return Estimate(centre)
-    reach = student(confidence, len(values) - 1) * statistics.stdev(values) / math.sqrt(len(values))
-    return Estimate(centre, centre - reach, centre + reach)
+    """Of amounts, which are never negative. It is geometric unless one is zero, since noise multiplies a time."""
+    if len(values) == 1:
+        return Estimate(values[0])
+    if len(set(values)) == 1:
+        return Estimate(values[0], values[0], values[0])
+    points = [math.log(value) for value in values] if all(values) else values
+    centre = statistics.fmean(points)
+    reach = student(confidence, len(points) - 1) * statistics.stdev(points) / math.sqrt(len(points))
+    marks = centre, centre - reach, centre + reach
+    return Estimate(*(math.exp(min(mark, 700)) if all(values) else max(mark, 0) for mark in marks))
 
 
 def ratio(pairs: Sequence[tuple[float, float]], confidence: float) -> Estimate:
-    """The geometric mean of each pair's own ratio, which cancels what slows a machine for longer than a pair."""
-    logs = mean([math.log(first / second) for first, second in pairs], confidence)
-    low, high = (None if bound is None else math.exp(min(bound, 700)) for bound in (logs.low, logs.high))
-    return Estimate(math.exp(logs.value), low, high)
+    """Taken pair by pair, it cancels whatever slows a machine for longer than a pair."""
+    return mean([first / second for first, second in pairs], confidence)
 
 
 def student(confidence: float, freedom: int) -> float:

@@ -43,11 +43,11 @@ def footnotes(receipts: list[Receipt], stale: list[list[str]]) -> list[str]:
         f"{'Every cell' if len(each) == len(receipts) else 'Cell ' + ', '.join(each)}: {text}"
         for text, each in cells.items()
     ]
-    replay = receipts[0].contract["replay"]
-    method = (
-        f"Figures are means of up to {replay['repeats']} paired trials, with {100 * replay['confidence']:g}% intervals"
-    )
-    return [*lines, f"{method}. A ratio is the candidate's over the baseline's, pair by pair."]
+    if loads := [f"{x.engine} {x.start_seconds:.1f} s" for x in receipts[0].first_loads.values() if x.start_seconds]:
+        lines.append(f"The first load, with any tuning, is in no cell: {', '.join(loads)}.")
+    repeats, confidence = (receipts[0].contract["replay"][key] for key in ("repeats", "confidence"))
+    lines.append(f"Pairs in each cell: {repeats}. Means are geometric, and intervals at {100 * confidence:g}%.")
+    return [*lines, "A ratio is the candidate's figure over the baseline's, pair by pair."]
 
 
 def _remarks(receipt: Receipt, stale: list[str]) -> list[str]:

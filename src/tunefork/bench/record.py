@@ -18,7 +18,7 @@ from starlette.types import Receive, Scope, Send
 
 from tunefork.bench import traces
 from tunefork.bench.documents import Json
-from tunefork.bench.engines import Server, is_loopback, origin
+from tunefork.bench.engines import Server, is_loopback
 from tunefork.bench.redaction import redacted
 from tunefork.bench.replies import Reader, Reply
 from tunefork.errors import RequestError, ResourceError
@@ -101,8 +101,6 @@ def _refusal(status: int, message: str) -> Response:
 
 def record(engine: str, port: int, output: Path) -> None:
     """Until the process is interrupted."""
-    if not engine.lower().startswith(("http://", "https://")):
-        raise RequestError(f"--url must start with http:// or https://, not {engine!r:.80}")
     with sockets.listener(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP) as listener:
         try:
             listener.bind(("127.0.0.1", port))
@@ -110,8 +108,8 @@ def record(engine: str, port: int, output: Path) -> None:
         except OSError as error:
             raise ResourceError(f"cannot listen on port {port}: {error.strerror}") from None
         port = listener.getsockname()[1]
-        if is_loopback(urlsplit(engine).hostname or "") and origin(engine).endswith(f":{port}"):
-            raise RequestError("--url is the recorder's own address. Give the engine's, or another --port.")
+        if is_loopback(urlsplit(engine).hostname or "") and engine.endswith(f":{port}"):
+            raise RequestError("--url is the recorder's own address. Give the engine's, or another port in --listen.")
         try:
             trace = files.create_private(output)
         except OSError as error:
@@ -119,7 +117,7 @@ def record(engine: str, port: int, output: Path) -> None:
         try:
             with trace:
                 say(f"Recording to {output} until Ctrl-C. Point the agent at http://127.0.0.1:{port}")
-                sockets.run(_serve(Server(origin(engine)), listener, trace))
+                sockets.run(_serve(Server(engine), listener, trace))
         finally:
             if not output.stat().st_size:
                 output.unlink()

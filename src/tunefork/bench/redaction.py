@@ -36,7 +36,8 @@ def _without(value: Any, secrets: list[str]) -> Any:
         hidden = {key for key, each in value.items() if isinstance(each, str) and _SECRET_NAME.search(key)}
         return {key: STAND_IN if key in hidden else _without(each, secrets) for key, each in value.items()}
     if isinstance(value, list):
-        return [_without(each, secrets) for each in value]
+        flags = (isinstance(x, str) and x.startswith("--") and "=" not in x and _SECRET_NAME.search(x) for x in value)
+        return [STAND_IN if hide else _without(each, secrets) for each, hide in zip(value, [False, *flags])]
     if isinstance(value, str):
         for secret in secrets:
             value = value.replace(secret, STAND_IN)

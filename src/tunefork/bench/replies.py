@@ -72,7 +72,8 @@ class Reader:
         try:
             event = json.loads(data.decode(errors="replace"))
             inner = event["response"] if isinstance(event.get("response"), dict) else event
-            if error := inner.get("error") or (event.get("type") == "error" and event):
+            is_error = "error" in (event.get("type"), event.get("object"))
+            if error := inner.get("error") or event.get("detail") or (is_error and event):
                 self.reply.error = f"{error.get('message', error) if isinstance(error, dict) else error!s:.300}"
             elif "choices" in event:
                 self._chat(event)

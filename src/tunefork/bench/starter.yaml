@@ -10,11 +10,15 @@ baseline: tunefork-f16
 # {sessions}, {total_context}, {threads}, {template}, {state} and ${VARIABLE}.
 engines:
   tunefork:
-    command: tunefork serve {model} --port {port} --context {context} --draft off --disk-cache off
-    # device: cuda                      # the one that it must run on: cpu, gpu, cuda, metal or vulkan
-    # env: {TUNEFORK_HOME: "{state}"}   # an empty folder of the run's, which the start state `fresh` needs
+    command: tunefork serve {model} --port {port} --context {context} --draft off
+    # device: cuda          # the one that it must run on: cpu, gpu, cuda, metal or vulkan
+    env: &apart
+      TUNEFORK_HOME: "{state}"    # an empty folder of the run's, so that your own settings and caches play no part
+      TUNEFORK_TUNE_SECONDS: 15   # take this out for a real decision: it then tunes for up to a minute
+      TUNEFORK_API_KEY: ""
   tunefork-f16:
-    command: tunefork serve {model} --port {port} --context {context} --draft off --disk-cache off --kv f16
+    command: tunefork serve {model} --port {port} --context {context} --draft off --kv f16
+    env: *apart
   # llama.cpp: llama-server -m {model} --port {port} -np {sessions} -c {total_context}
   # ollama: {url: "http://127.0.0.1:11434", model: "smollm2:135m", kv: f16, cache_tokens: 4096}
 
@@ -29,6 +33,7 @@ model:
   artifact_sha256:          # copy it from a receipt, and no other file will be accepted
   quantization: q8_0
   context_limit: 1024
+  thinking_tokens: 0        # for a model that reasons: the room that it gets for that in each case
 sampler: {temperature: 0, seed: 1}
 template: model             # the model's own; or its SHA-256; or a file, for {template}
 

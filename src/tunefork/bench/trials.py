@@ -8,11 +8,12 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from tunefork.bench import engines, workload
 from tunefork.bench.client import Client
-from tunefork.bench.contract import Cell
-from tunefork.bench.facts import facts_of, is_wrong_device
+from tunefork.bench.contract import Cell, State
+from tunefork.bench.facts import facts_of, is_wrong_device, served_model
 from tunefork.bench.inputs import Setup, filled
 from tunefork.bench.monitor import memory_of, watching
 from tunefork.bench.receipts import Incident, Trial
@@ -48,7 +49,7 @@ class Stage:
             if contract.gates.retry_contract and not replayer.lost:
                 await replayer.overload(contract.replay.overload_requests, contract.replay.overload_seconds)
 
-        self._run(trial, "first-load", max(cell.sessions for cell in contract.cells), False, work)
+        self._run(trial, "first-load", max(cell.sessions for cell in contract.cells), "first", work)
         return trial
 
     def trial(self, name: str, cell: Cell, salt: int, title: str, *, with_cases: bool) -> Trial:
@@ -71,7 +72,7 @@ class Stage:
                 trial.footprint.settled_memory = memory_of(engines.family(server.pid))
             await replayer.run_cases(self.setup.cases if with_cases else [], cell.sessions)
 
-        self._run(trial, title, cell.sessions, cell.state == "fresh", work)
+        self._run(trial, title, cell.sessions, cell.state, work)
         return trial
 
     def remove_state(self) -> None:
@@ -82,7 +83,7 @@ class Stage:
         trial: Trial,
         title: str,
         sessions: int,
-        fresh: bool,
+        start: State | Literal["first"],
         work: Callable[[Replayer, engines.Server], Awaitable[None]],
     ) -> None:
         contract = self.setup.contract
@@ -90,13 +91,16 @@ class Stage:
         log = self.folder / "logs" / f"{title}-{role}.log"
 
         async def connected(server: engines.Server) -> None:
+            # An engine that was given a file has its own name for it, and the id might make it load another.
+            model = engine.model or ("model" in engine.values and served_model(server)) or contract.model.id
             async with server.async_client(None) as http:
-                client = Client(
-                    http, engine.model or contract.model.id, contract.sampler, contract.replay.timeout_seconds
-                )
+                client = Client(http, model, contract.sampler, contract.replay.timeout_seconds)
                 await work(Replayer(client, trial, contract.model.context_limit), server)
 
-        with self._serving(trial.engine, sessions, "fresh" if fresh else role, log) as (server, command):
+        state = self.folder / "state" / ("fresh" if start == "fresh" else role)
+        if start in ("first", "fresh"):
+            shutil.rmtree(state, ignore_errors=True)
+        with self._serving(trial.engine, sessions, state, log) as (server, command):
             sockets.run(connected(server))
             facts = trial.facts = facts_of(server, command, engines.log_head(log) if command else "")
         facts.kv, facts.cache_tokens = facts.kv or engine.kv, facts.cache_tokens or engine.cache_tokens
@@ -108,18 +112,16 @@ class Stage:
             trial.command, trial.log = redacted([programs.as_typed(command), engines.log_tail(log)], [server.key or ""])
 
     @contextmanager
-    def _serving(self, name: str, sessions: int, state: str, log: Path) -> Iterator[tuple[engines.Server, list[str]]]:
+    def _serving(self, name: str, sessions: int, state: Path, log: Path) -> Iterator[tuple[engines.Server, list[str]]]:
         contract = self.setup.contract
-        engine, context, folder = contract.engines[name], contract.model.context_limit, self.folder / "state" / state
+        engine, context = contract.engines[name], contract.model.context_limit
         if (key := os.environ.get(engine.api_key_env or "")) is None and engine.api_key_env:
             raise RequestError(f"the key of {name} should be in {engine.api_key_env}, which is not set")
         if not engine.command:
             yield engines.reach(str(engine.url), key), []
             return
-        if state == "fresh":
-            shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True, exist_ok=True)
-        values: dict[str, object] = {"port": engines.free_port(), "model": self.model, "state": folder.absolute()}
+        state.mkdir(parents=True, exist_ok=True)
+        values: dict[str, object] = {"port": engines.free_port(), "model": self.model, "state": state.absolute()}
         values |= {"context": context, "sessions": sessions, "total_context": sessions * context}
         values |= {"threads": cpu.default_threads(), "template": self.setup.template_file}
         command = [filled(word, values) for word in engine.command]

@@ -1,7 +1,6 @@
 """From a cell's trials to its figures, its gates and its verdict."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from tunefork.bench import intervals
 from tunefork.bench.contract import Contract, Promise
@@ -31,10 +30,7 @@ def _measure(receipt: Receipt, confidence: float) -> None:
         sides = [[measure.of(x) if _is_whole(x) else None for x in receipt.trials_of(name)] for name in receipt.names]
         for name, values in zip(receipt.names, sides):
             known = [value for value in values if value is not None]
-            estimate = intervals.mean(known, confidence) if known else None
-            if estimate and estimate.low is not None:
-                estimate = replace(estimate, low=max(estimate.low, 0))
-            receipt.measures.setdefault(name, {})[key] = estimate
+            receipt.measures.setdefault(name, {})[key] = intervals.mean(known, confidence) if known else None
         pairs = [(ours, theirs) for ours, theirs in zip(*sides) if ours and theirs]
         receipt.ratios[key] = intervals.ratio(pairs, confidence) if pairs else None
 
@@ -133,6 +129,9 @@ def _notes(receipt: Receipt, contract: Contract) -> Iterator[str]:
     if len(kinds := {each.kv for each in facts.values()}) > 1 or None in kinds:
         told = ", and ".join(f"{each.kv or 'unknown'} for {name}" for name, each in facts.items())
         yield f"KV precision {'may differ' if None in kinds else 'differs'}: {told}."
+    ours, theirs = (contract.engines[name] for name in receipt.names)
+    if not ours.command and (ours.url, ours.model) == (theirs.url, theirs.model):
+        yield "Both names lead to one engine, whose cache serves the second trial of each pair."
     for name, each in facts.items():
         if contract.engines[name].device and not each.device:
             yield f"{name} does not tell its device, so that was not checked."

@@ -57,13 +57,15 @@ def report(
 @bench.command()
 def record(
     output: Annotated[Path, typer.Argument(metavar="TRACE")] = Path("trace.jsonl"),
-    url: Annotated[str, typer.Option(help="The engine's address.")] = "http://127.0.0.1:7440",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="For the agent. 0 takes any free port.")] = 7441,
+    url: Annotated[str | None, typer.Option(help="The engine's address. By default tunefork's own.")] = None,
+    listen: Annotated[int, typer.Option(metavar="PORT", min=0, max=65535, help="0 takes any free port.")] = 7441,
 ) -> None:
     """Stand between an agent and its engine, and record its turns and pauses, without secrets."""
     from tunefork.bench.record import record
+    from tunefork.cli.client import origin
+    from tunefork.cli.settings import read_settings
 
-    record(url, port, output)
+    record(origin(url or read_settings().get("url", "127.0.0.1:7440")), listen, output)
 
 
 bench.command()(quality)
