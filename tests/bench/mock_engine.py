@@ -25,6 +25,9 @@ class Engine(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", port), Handler)
         self.fault, self.url = fault, f"http://127.0.0.1:{self.server_port}"
         self.requests, self.headers, self.prompts, self.lock = [], [], [], threading.Lock()
+        loaded = {"models": [{"size": 100, "size_vram": 0 if fault == "wrong device" else 100}]}
+        as_ollama = {} if fault == "secretive" else {"/api/version": {"version": "1.2"}, "/api/ps": loaded}
+        self.routes = {"/v1/models": {"data": []}} | as_ollama
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -32,12 +35,9 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        """As Ollama answers."""
-        on_gpu = 0 if self.server.fault == "wrong device" else 100
-        routes = {"/v1/models": {"data": []}}
-        if self.server.fault != "secretive":
-            routes |= {"/api/version": {"version": "1.2"}, "/api/ps": {"models": [{"size": 100, "size_vram": on_gpu}]}}
-        self.send(200 if self.path in routes else 404, json.dumps(routes.get(self.path, {})))
+        routes = self.server.routes
+        answer = routes.get(self.path, {})
+        self.send(200 if self.path in routes else 404, answer if isinstance(answer, str) else json.dumps(answer))
 
     def do_POST(self):
         engine, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))

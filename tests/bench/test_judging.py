@@ -7,11 +7,13 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+from bench.mock_engine import mock_engine
 
 from tunefork.bench import assertions, intervals, monitor
 from tunefork.bench.cases import choose_cases
 from tunefork.bench.contract import Contract
-from tunefork.bench.facts import is_wrong_device
+from tunefork.bench.engines import Server
+from tunefork.bench.facts import facts_of, is_wrong_device
 from tunefork.bench.measures import MEASURES
 from tunefork.bench.receipts import Facts, Receipt, Trial, Turn
 from tunefork.bench.replies import Call, Reply
@@ -109,6 +111,28 @@ def test_the_cache_measures():
     trial = Trial("a", turns=[turn(4, 0, 200, 0), turn(2, 1, 250, 200), turn(1, 2, 275, 250)])
     figures = {key: MEASURES[key].of(trial) for key in ("hit_rate", "saved", "resume", "decode_rate", "working_set")}
     assert figures == {"hit_rate": 450 / 725, "saved": 4.5, "resume": 0.75, "decode_rate": 30 / 3.5, "working_set": 275}
+
+
+PROPS = {"total_slots": 3, "default_generation_settings": {"n_ctx": 100}, "build_info": "b1-abc", "chat_template": ""}
+LOG = "CPU_Mapped model buffer size = 1\nCUDA0 model buffer size = 9\nkv_unified = 'false'"
+METRICS = 'vllm:cache_config_info{block_size="16",cache_dtype="fp8",num_gpu_blocks="10"} 1.0'
+SGLANG = {"version": "0.5", "device": "cuda", "kv_cache_dtype": "auto", "max_total_num_tokens": 7}
+
+
+@pytest.mark.parametrize(
+    ("routes", "told"),
+    [
+        ({"/props": PROPS}, ("llama.cpp b1-abc", "cpu+cuda", "q8_0/f16", 300)),
+        ({"/metrics": METRICS, "/version": {"version": "0.9"}}, ("vLLM 0.9", None, "fp8", 160)),
+        ({"/get_server_info": SGLANG}, ("SGLang 0.5", "cuda", None, 7)),
+        ({"/props": [], "/status": "<html>", "/metrics": ""}, (None,) * 4),
+    ],
+)
+def test_what_engines_tell_of_themselves(routes, told):
+    with mock_engine() as engine:
+        engine.routes = routes
+        facts = facts_of(Server(engine.url), ["llama-server", "-ctk", "q8_0"], LOG)
+    assert (facts.version, facts.device, facts.kv, facts.cache_tokens) == told
 
 
 def test_which_devices_are_wrong():

@@ -216,6 +216,7 @@ def test_tunefork_keeps_the_retry_contract_under_a_tight_budget(tmp_path, sound)
         sound,
         model={"id": "llama", "file": str(LLAMA), "context_limit": 2048},
         agent_trace=TRACE | {"stable_prefix_tokens": 64, "turn_tokens": 40, "reply_tokens": 16},
+        sampler={"temperature": 0, "logit_bias": {"65": 100}},  # its random weights might write only control tokens
         cases=[],
         gates={key: GATES[key] for key in ("retry_contract", "peak_memory", "prefix_cache_hit_rate")},
         replay=REPLAY | {"overload_requests": 400, "overload_seconds": 8},

@@ -1,9 +1,12 @@
 """The matrix of cells, and figures in words: for the terminal, for Markdown and for the page."""
 
 import re
+from collections.abc import Iterator
 
 from tunefork.bench.measures import MEASURES, Unit
 from tunefork.bench.receipts import Estimate, Receipt
+
+_Cell = tuple[str, str, list[list[str]]]  # its title, its verdict and its rows
 
 COLUMNS = {
     "seconds": "Seconds",
@@ -61,19 +64,19 @@ def _remarks(receipt: Receipt, stale: list[str]) -> list[str]:
 
 
 def as_text(receipts: list[Receipt], stale: list[list[str]], *, markdown: bool = False) -> str:
-    rows = [["Cell", "Engine", *COLUMNS.values(), "Verdict"]]
+    cells = []
     for count, (receipt, reasons) in enumerate(zip(receipts, stale), 1):
-        sizes, _, rest = str(receipt.cell).partition(", pause")
-        labels = f"{count}. {sizes}", rest and f"pause{rest}"
-        for name, label, verdict in zip(receipt.names, labels, (receipt.verdict + ", stale" * bool(reasons), "")):
-            measures = receipt.measures.get(name, {})
-            rows.append([label, name, *(figure(measures.get(key), MEASURES[key].unit) for key in COLUMNS), verdict])
-        ratios = [receipt.ratios.get(key) for key in COLUMNS]
-        spans = [f" ({interval(x)})" if interval(x) and at < 2 else "" for at, x in enumerate(ratios)]
-        rows.append(["", "ratio", *(figure(ratio) + span for ratio, span in zip(ratios, spans)), ""])
-    rows = [[_plain(text, markdown) for text in row] for row in rows]
-    table = _markdown(rows) if markdown else _aligned(rows)
-    return "\n".join([*table, "", *("- " * markdown + _plain(line, markdown) for line in footnotes(receipts, stale))])
+        title, verdict = _plain(f"{count}. {receipt.cell}", markdown), receipt.verdict + ", stale" * bool(reasons)
+        cells.append((title, verdict, [[_plain(text, markdown) for text in row] for row in _rows(receipt)]))
+    notes = ["- " * markdown + _plain(line, markdown) for line in footnotes(receipts, stale)]
+    return "\n".join([*(_markdown(cells) if markdown else _aligned(cells)), "", *notes])
+
+
+def _rows(receipt: Receipt) -> Iterator[list[str]]:
+    for name in receipt.names:
+        yield [name, *(figure(receipt.measures[name][key], MEASURES[key].unit) for key in COLUMNS)]
+    spans = {key: f" ({span})" for key in ("seconds", "p95_turn") if (span := interval(receipt.ratios[key]))}
+    yield ["ratio", *(figure(receipt.ratios[key]) + spans.get(key, "") for key in COLUMNS)]
 
 
 def _plain(text: str, markdown: bool) -> str:
@@ -82,11 +85,22 @@ def _plain(text: str, markdown: bool) -> str:
     return re.sub(r"[\\`*\[\]<>|&~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable) if markdown else printable
 
 
-def _markdown(rows: list[list[str]]) -> list[str]:
-    head, *body = (f"| {' | '.join(row)} |" for row in rows)
-    return [head, f"|---|---|{'---:|' * len(COLUMNS)}---|", *body]
+def _markdown(cells: list[_Cell]) -> Iterator[str]:
+    yield f"| Cell | Engine | {' | '.join(COLUMNS.values())} | Verdict |"
+    yield f"|---|---|{'---:|' * len(COLUMNS)}---|"
+    for title, verdict, (first, *rest) in cells:
+        yield f"| {title} | {' | '.join(first)} | {verdict} |"
+        yield from (f"| | {' | '.join(row)} | |" for row in rest)
 
 
-def _aligned(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    return ["  ".join(text.ljust(width) for text, width in zip(row, widths)).rstrip() for row in rows]
+def _aligned(cells: list[_Cell]) -> Iterator[str]:
+    head = ["", *COLUMNS.values()]
+    widths = [max(map(len, column)) for column in zip(head, *(row for *_, rows in cells for row in rows))]
+
+    def line(row: list[str]) -> str:
+        return "   " + "  ".join(text.ljust(width) for text, width in zip(row, widths)).rstrip()
+
+    yield line(head)
+    for title, verdict, rows in cells:
+        yield f"{title}: {verdict}"
+        yield from map(line, rows)

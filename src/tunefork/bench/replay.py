@@ -52,7 +52,7 @@ class Replayer:
         """All at once. An engine may queue them or refuse them; those that still wait are then given up."""
         bodies = [workload.prompt((self.trial.salt, number), 64, 8) for number in range(requests)]
         for attempt in await asyncio.gather(*(self.client.attempt(x, seconds=seconds) for x in bodies)):
-            self._count("under overload", attempt, given_up=attempt.reply.error == TIMED_OUT)
+            self._count("under overload", attempt, excused=attempt.reply.error == TIMED_OUT)
         await self._ask("after the overload", workload.prompt(self.trial.salt, 8, 8))
 
     async def _run_session(self, session: int, steps: Iterator[Step], zero: float) -> None:
@@ -73,9 +73,7 @@ class Replayer:
         if case.context:
             empty = await self._ask(case.name, body, may_reject=True)
             if (frame := empty.reply.prompt_tokens) is None:
-                return self._note(
-                    case, [f"its size cannot be fitted without a count of prompt tokens ({empty})"], empty
-                )
+                return self._note(case, [f"it cannot be sized without a count of prompt tokens ({empty})"], empty)
             room = self.context - frame
             least = room + _MARGIN if case.context == "overflows" else room - case.max_tokens - _MARGIN
             body = case.request(least)
@@ -97,12 +95,12 @@ class Replayer:
     async def _ask(self, title: str, body: Json, path: str = CHAT, *, may_reject: bool = False) -> Attempt:
         *_, last = attempts = await self.client.ask(body, path)
         for attempt in attempts:
-            self._count(title, attempt)
+            self._count(title, attempt, excused=attempt.rejected and may_reject)
         if not (last.served or last.silent or (last.rejected and may_reject)):
             self.trial.incidents.append(Incident("unrecoverable_session", f"{title}, try {len(attempts)}: {last}"))
         return last
 
-    def _count(self, title: str, attempt: Attempt, *, given_up: bool = False) -> None:
+    def _count(self, title: str, attempt: Attempt, *, excused: bool) -> None:
         conduct = self.trial.conduct
         conduct.requests += 1
         if attempt.silent:
@@ -111,7 +109,7 @@ class Replayer:
         elif attempt.status == 503:
             conduct.refused_with_503 += 1
             conduct.without_retry_after += attempt.retry_after is None
-        elif not (attempt.served or attempt.rejected or given_up):
+        elif not (attempt.served or excused):
             conduct.failed_otherwise.append(str(attempt))
 
     def _judge(self, name: str, must_pass: bool, expect: Expect | None, reply: Reply, body: Json) -> None:

@@ -34,7 +34,8 @@ class Reply:
 
     @property
     def has_output(self) -> bool:
-        return bool(self.text.strip() or self.reasoning_characters or self.calls)
+        """Blanks count only if the model was still writing them at the limit."""
+        return bool(self.text.strip() or (self.text and self.cut_off) or self.reasoning_characters or self.calls)
 
     @property
     def cut_off(self) -> bool:
