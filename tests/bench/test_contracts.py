@@ -63,7 +63,7 @@ def test_a_contract_saved_in_another_way_gives_the_same_run(starter, tmp_path, s
         ("sessions: [1, 3]", "sesions: [1, 3]", "Did you mean sessions?"),
         ("sessions: [1, 3]", "sessions: many", "valid integer"),
         ("tokens: [256]", "tokens: [256, 4000]", "context_limit is 1,024"),
-        ("state: [tuned]", "state: [fresh]", "{state}"),
+        ("state: [tuned]", "state: [cold]", "should be 'fresh'"),
         ("pass_rate: 1.0", "pass_rate: 95", "less than or equal to 1"),
         ('"<= 5%"', '"<= 5"', 'like "<= 5%"'),
         ('"<= machine_budget"', "plenty", "a size such as"),
@@ -103,6 +103,13 @@ def test_any_value_anywhere_is_accepted_or_explained(data):
     holder[data.draw(st.sampled_from(list(holder)))] = data.draw(leaves | st.lists(leaves, max_size=2))
     with suppress(RequestError):
         assert checked(written, Contract, Path("contract.yaml"), {}).cells
+
+
+def test_a_fresh_start_needs_a_folder_that_can_be_emptied(starter, tmp_path):
+    text = starter.read_text("utf-8").replace("state: [tuned]", "state: fresh").replace('"{state}"', "kept")
+    (wrong := tmp_path / "wrong.yaml").write_text(text, "utf-8")
+    with pytest.raises(RequestError, match=r"start_state: .*\{state\}"):
+        read_yaml(wrong, Contract)
 
 
 def test_cases_are_checked_too(tmp_path):
