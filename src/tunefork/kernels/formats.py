@@ -2,13 +2,15 @@
 
 A tile is eight rows, one to a lane, and is a sequence of blocks. A packed block has the fields of the GGUF block, in
 the same order and size, with the eight rows interleaved unit by unit. So the bytes that GGUF keeps at offset n are at
-8 n, and a decoder is the format's own definition, run on eight rows at once.
+8 n, and a decoder is the format's own definition, run on eight rows at once. For GPUs, where a row is a thread's, most
+units are 16 bytes: see `Format.quads`.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from itertools import accumulate
 from typing import Any, TypeAlias
 
 from tunefork.lang.values import LANES
@@ -77,6 +79,16 @@ class Format:
     @property
     def block_bytes(self) -> int:
         return LANES * sum(field.length for field in self.fields)
+
+    @cached_property
+    def quads(self) -> dict[int, int]:
+        """By a byte's offset, the start of the 16 bytes that a GPU interleaves and loads with it, if there are such."""
+        lengths = [field.length for field in self.fields]
+        lengths = [sum(lengths)] if sum(lengths) % 16 == 0 else lengths
+        starts = (
+            n for length, end in zip(lengths, accumulate(lengths)) for n in range(end - length // 16 * 16, end, 16)
+        )
+        return {start + n: start for start in starts for n in range(16) if self.block_bytes % 16 == 0}
 
 
 @dataclass(frozen=True)

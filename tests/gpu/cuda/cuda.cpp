@@ -381,6 +381,19 @@ CUresult cuGraphAddKernelNode_v2(CUgraphNode* node, CUgraph graph, const CUgraph
   return *node = CUgraphNode(size_t(graph) + graph->nodes.size()), CUDA_SUCCESS;
 }
 
+CUresult cuGraphAddDependencies_v2(CUgraph graph, const CUgraphNode* from, const CUgraphNode* to,
+                                   const CUgraphEdgeData* edges, size_t count) {
+  IN_CONTEXT;
+  find(GRAPH, graph);
+  for (size_t n = 0; n < count; n++) {
+    const size_t source = size_t(from[n]) - size_t(graph) - 1, target = size_t(to[n]) - size_t(graph) - 1;
+    REQUIRE(source < target && target < graph->nodes.size(), "an edge leads to a later node of this graph");
+    REQUIRE(!edges[n].to_port && edges[n].from_port == edges[n].type, "an edge is plain or programmatic");
+    graph->nodes[target].dependencies.push_back(source);
+  }
+  return CUDA_SUCCESS;
+}
+
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, unsigned long long flags) {
   IN_CONTEXT;
   find(GRAPH, graph);

@@ -10,7 +10,8 @@ struct _nvrtcProgram {
 };
 
 static const int ARCHITECTURES[] = {75, 80, 86, 89, 90, 100, 120};
-static const char* const PLAIN_OPTIONS[] = {"--minimal", "--no-cache", "--disable-warnings"};
+static const char* const PLAIN_OPTIONS[] = {"--minimal", "--no-cache", "--disable-warnings",
+                                            "--ftz=true", "--prec-div=false", "--prec-sqrt=false"};
 
 extern "C" {
 nvrtcResult nvrtcVersion(int* major, int* minor) { return *major = 13, *minor = 0, NVRTC_SUCCESS; }

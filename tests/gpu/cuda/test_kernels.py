@@ -3,6 +3,7 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from dataclasses import replace
 
 import pytest
 from gpu import emulator
@@ -15,14 +16,14 @@ from tunefork.devices.cuda import nvrtc
 from tunefork.errors import DeviceError
 from tunefork.lang.simt.target import Target
 from tunefork.lang.target import host_target
-from tunefork.tuning import conformance
+from tunefork.tuning import checks, conformance
 
 CASES = {case.name: case for case in conformance.cases()}
-TARGET, BARRIER = Target("cuda", matrix_units=True), "__syncthreads();"
+TARGET, BARRIER = Target("cuda", matrix_units=True, overlap=True), "__syncthreads();"
 
 
 @pytest.mark.parametrize(
-    ("capability", "names"), [(89, list(CASES)), (75, ["matmul Q4_0", "window of 45 with sinks"])], ids=["all", "sm_75"]
+    ("capability", "names"), [(90, list(CASES)), (75, ["matmul Q4_0", "window of 45 with sinks"])], ids=["all", "sm_75"]
 )
 @with_stand_ins
 def test_conformance(capability, names):
@@ -30,7 +31,7 @@ def test_conformance(capability, names):
     cases = [CASES[name] for name in names]
     with closing(cuda.connect(cuda.adapters()[0])) as driver, Team(1, host_target()) as team:
         driver.compile(sources_of(cases, driver.target, team))
-        faults = [fault for case in cases if (fault := conformance.fault(case, driver, team))]
+        faults = [fault for case in cases if (fault := checks.fault(case, driver, team))]
     assert not faults, faults
 
 
@@ -39,9 +40,9 @@ def test_conformance(capability, names):
     ("name", "kernel", "barrier"),
     [
         ("matmul Q8_0", "DotsKernel", 0),
-        ("matmul Q8_0", "PanelsKernel", 0),
-        ("matmul Q8_0", "PanelsKernel", 1),  # without it, a panel is overwritten while it is being read
-        ("window of 45 with sinks", "PrefillAttentionKernel", 0),
+        ("matmul Q8_0", "FragmentsKernel", 0),
+        ("matmul F16", "PanelsKernel", 1),  # without it, a panel is overwritten while it is being read
+        ("window of 45 with sinks", "WarpAttentionKernel", 0),
     ],
 )
 def test_conformance_fails_without_a_barrier(host_team, name, kernel, barrier):
@@ -54,7 +55,31 @@ def test_conformance_fails_without_a_barrier(host_team, name, kernel, barrier):
         )
 
     with pytest.raises(emulator.Fault, match=f"{kernel}: .* a race in shared memory"):
-        conformance.fault(CASES[name], EmulatedDriver(TARGET, edit), host_team)
+        checks.fault(CASES[name], EmulatedDriver(TARGET, edit), host_team)
+
+
+@emulator.needed
+@pytest.mark.parametrize(
+    ("name", "knobs"),
+    [
+        ("matmul Q4_0", {"warps": 1, "slices": 8, "each": 1, "band": 32}),
+        ("matmul Q8_0", {"warps": 2, "slices": 1, "each": 4, "band": 32}),
+        ("gated matmul Q4_0", {"warps": 4, "slices": 1, "each": 1, "band": 128}),
+        ("quantized attention", {"parts": 1, "band": 32}),
+    ],
+)
+def test_other_knobs_conform(host_team, name, knobs):
+    class Everywhere(dict):
+        def get(self, key, default):
+            return knobs
+
+    usual, driver = (
+        sources_of([CASES[name]], TARGET, host_team),
+        EmulatedDriver(TARGET, lambda s: ran.append(s) or s.text),
+    )
+    ran = []
+    assert checks.fault(CASES[name], driver, host_team, Everywhere()) is None
+    assert set(ran) - set(usual)
 
 
 @pytest.fixture(scope="module")
@@ -69,9 +94,26 @@ def sources(host_team):
     return sources_of(CASES.values(), TARGET, host_team)
 
 
+def test_kernels_wait_before_they_touch_what_others_write_and_before_they_end(sources):
+    """The emulator runs kernels one after the other, so it would not notice."""
+    for source in sources:
+        head, body = source.text.split(" run(")[1].split("\n", 1)
+        changing = re.findall(r"int\* (a\d+)", head)
+        needs_wait = re.compile(rf"\b({'|'.join(changing)}|return)\b|^}}")
+        waited_at = None  # the indentation of a wait whose block is still open
+        for line in body.splitlines():
+            indentation = len(line) - len(line.lstrip())
+            if waited_at and 0 < indentation < waited_at:
+                waited_at = None
+            if "griddepcontrol.wait" in line:
+                waited_at = min(waited_at or indentation, indentation)
+            assert waited_at or "prefetch(" in line or not needs_wait.search(line), (source.name, line)
+
+
 @pytest.mark.parametrize("architecture", [80, 90, 120])
-def test_every_kernel_compiles(compiler, sources, architecture, pytestconfig):
+def test_every_kernel_compiles(compiler, sources, host_team, architecture, pytestconfig):
     """Many to a program, and with the least optimisation. Unless the run is thorough, each takes a third of them."""
+    sources = sources if architecture >= 90 else sources_of(CASES.values(), replace(TARGET, overlap=False), host_team)
     sources = sources if pytestconfig.getoption("thorough") else sources[[80, 90, 120].index(architecture) :: 3]
 
     def compile_together(batch):
@@ -87,7 +129,9 @@ def test_every_kernel_compiles(compiler, sources, architecture, pytestconfig):
 
 @pytest.mark.parametrize("architecture", [75, 80, 90, 120])
 def test_products_compile_as_the_driver_asks_and_stay_in_registers(compiler, host_team, architecture):
-    for source in sources_of([CASES["matmul Q4_0"]], Target("cuda", matrix_units=architecture >= 80), host_team):
+    for source in sources_of(
+        [CASES["matmul Q4_0"]], Target("cuda", 32, architecture >= 80, architecture >= 90), host_team
+    ):
         cubin, log = compiler.compile(source.name, source.text, architecture, [*nvrtc.OPTIONS, "--ptxas-options=-v"])
         assert cubin.startswith(b"\x7fELF") and b".text.run\0" in cubin
         assert " 0 bytes stack frame, 0 bytes spill stores" in log

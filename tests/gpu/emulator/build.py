@@ -25,7 +25,7 @@ ATTRIBUTES = {
 
 
 def instruction_as_call(statement):
-    opcode, _, operands = "".join(re.findall(r'"([^"]*)"', statement[1])).partition(" ")
+    opcode, _, operands = "".join(re.findall(r'"([^"]*)"', statement[1])).rstrip(";").partition(" ")
     bound = re.findall(r'"[=+]?\w"(\(.*?\))(?=\s*(?:[,:]\s*"|$))', statement[2], re.DOTALL)
     return f"ptx::{opcode.replace('.', '_')}({', '.join(bound[int(n)] for n in re.findall(r'%([0-9]+)', operands))});"
 

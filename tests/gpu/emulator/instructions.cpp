@@ -96,6 +96,14 @@ using namespace emulator;
 
 void cvt_f32_f16(float& d, unsigned short a) { d = from_half(a); }
 void cvt_rn_f16_f32(unsigned short& d, float a) { d = to_half(a); }
+void cvt_rn_f16x2_f32(int& d, float a, float b) { d = unsigned(to_half(a)) << 16 | to_half(b); }
+
+void fma_rn_f16x2(int& d, int a, int b, int c) {
+  const auto result = [&](int shift) { return fmaf(from_half(a >> shift), from_half(b >> shift), from_half(c >> shift)); };
+  cvt_rn_f16x2_f32(d, result(16), result(0));
+}
+
+void sub_f16x2(int& d, int a, int b) { fma_rn_f16x2(d, b, 0xbc00bc00, a); }
 
 void dp4a_s32_s32(int& d, int a, int b, int c) {
   for (int shift = 0; shift < 32; shift += 8) c += (signed char)(a >> shift) * (signed char)(b >> shift);
@@ -150,6 +158,24 @@ void mma_sync_aligned_m16n8k16_row_col_f32_f16_f16_f32(float& d0, float& d1, flo
         for (int column = 0; column < 8; column++) product[row][column] += a[row][k] * b[k][column];
     for (int lane = 0; lane < LANES; lane++)
       for (int i = 0; i < 4; i++) lanes[lane]->c[i] += product[(lane >> 2) + (i < 2 ? 0 : 8)][lane % 4 * 2 + (i & 1)];
+  }, &own);
+  d0 = own.c[0], d1 = own.c[1], d2 = own.c[2], d3 = own.c[3];
+}
+
+// "Matrix Fragments for mma.m16n8k32", for bytes: a register is four columns, and the later ones are 16 further.
+void mma_sync_aligned_m16n8k32_row_col_s32_s8_s8_s32(int& d0, int& d1, int& d2, int& d3, int a0, int a1, int a2, int a3,
+                                                     int b0, int b1, int c0, int c1, int c2, int c3) {
+  struct Lane {
+    int a[4], b[2], c[4];
+  } own = {{a0, a1, a2, a3}, {b0, b1}, {c0, c1, c2, c3}};
+  meet_warp(__builtin_return_address(0), [](void* const* operands) {
+    const auto lanes = (Lane* const*)operands;
+    for (int lane = 0; lane < LANES; lane++)
+      for (int i = 0; i < 4; i++)
+        for (int word = 0; word < 8; word++) {
+          const Lane &left = *lanes[lane / 4 * 4 + word % 4], &right = *lanes[(lane % 4 * 2 + i % 2) * 4 + word % 4];
+          dp4a_s32_s32(lanes[lane]->c[i], left.a[word / 4 * 2 + i / 2], right.b[word / 4], lanes[lane]->c[i]);
+        }
   }, &own);
   d0 = own.c[0], d1 = own.c[1], d2 = own.c[2], d3 = own.c[3];
 }

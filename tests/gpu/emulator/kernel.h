@@ -39,6 +39,16 @@ void ldmatrix_sync_aligned_m8n8_x2_shared_b16(int& r0, int& r1, SharedAddress p)
 void ldmatrix_sync_aligned_m8n8_x4_shared_b16(int& r0, int& r1, int& r2, int& r3, SharedAddress p);
 void cvt_f32_f16(float& d, unsigned short a);
 void cvt_rn_f16_f32(unsigned short& d, float a);
+void cvt_rn_f16x2_f32(int& d, float a, float b);
+void sub_f16x2(int& d, int a, int b);
+void fma_rn_f16x2(int& d, int a, int b, int c);
+inline void cp_async_bulk_prefetch_L2_global(unsigned long long address, int bytes) {
+  if (address % 16 || bytes % 16 || bytes <= 0) emulator::fail("a prefetch is misaligned");
+}
+inline void griddepcontrol_launch_dependents() {}  // kernels run one after the other
+inline void griddepcontrol_wait() {}
+void mma_sync_aligned_m16n8k32_row_col_s32_s8_s8_s32(int& d0, int& d1, int& d2, int& d3, int a0, int a1, int a2, int a3,
+                                                     int b0, int b1, int c0, int c1, int c2, int c3);
 void dp4a_s32_s32(int& d, int a, int b, int c);
 void mma_sync_aligned_m16n8k16_row_col_f32_f16_f16_f32(float& d0, float& d1, float& d2, float& d3, int a01, int a23,
                                                        int a45, int a67, int b01, int b23, float c0, float c1,

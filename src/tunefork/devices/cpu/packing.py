@@ -179,7 +179,7 @@ def _pieces(offsets: dict[Weight, int], read: Read, team: Team) -> Iterator[tupl
                 yield start + plane * matrix.plane_bytes + first // STRIP * matrix.tile_bytes, strips[:, plane].ravel()
 
 
-def pack_strips(matrix: Matrix, rows: Bytes, team: Team) -> Bytes:
+def pack_strips(matrix: Matrix, rows: Bytes, team: Team, *, by_quads: bool = False) -> Bytes:
     """As [strip, plane, tile bytes]."""
     assert rows.shape[1] == matrix.type.row_bytes(matrix.columns)
     if isinstance(form := FORMATS[matrix.type], IntegerFormat) and form.expand:
@@ -187,5 +187,5 @@ def pack_strips(matrix: Matrix, rows: Bytes, team: Team) -> Bytes:
     rows = np.ascontiguousarray(np.pad(rows, [(0, -len(rows) % STRIP), (0, 0)]) if len(rows) % STRIP else rows)
     blocks, tiles = np.array([matrix.columns // matrix.type.block], np.int64), np.empty(rows.size, np.uint8)
     arguments = [memory.address(array) for array in (blocks, rows, tiles)]
-    team.run(team.compile([Record(pack.PackKernel(matrix.type), arguments, len(rows) // LANES)]))
+    team.run(team.compile([Record(pack.PackKernel(matrix.type, by_quads), arguments, len(rows) // LANES)]))
     return tiles.reshape(-1, PLANES, matrix.tile_bytes)

@@ -24,6 +24,8 @@ CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75
 CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76
 CU_DEVICE_ATTRIBUTE_GPU_PCI_DEVICE_ID = 139  # the product, above 16 bits of vendor
 CU_STREAM_NON_BLOCKING = 1
+CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC = 1
+CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC = 1
 
 Handle, Address = c_void_p, c_uint64  # an object of the driver's, and a place in the device's memory
 Uuid = ctypes.c_char * 16
@@ -40,6 +42,15 @@ class KernelNode(ctypes.Structure):
         ("extra", POINTER(c_void_p)),
         ("kern", Handle),
         ("ctx", Handle),
+    )
+
+
+class Edge(ctypes.Structure):
+    """CUgraphEdgeData. All zeros make a kernel start when the one before it has ended."""
+
+    _fields_ = (
+        *((name, ctypes.c_ubyte) for name in ("from_port", "to_port", "type")),
+        ("reserved", ctypes.c_ubyte * 5),
     )
 
 
@@ -75,6 +86,7 @@ SIGNATURES: Mapping[str, Sequence[Any]] = {
     "cuModuleUnload": [Handle],
     "cuGraphCreate": [POINTER(Handle), c_uint],
     "cuGraphAddKernelNode_v2": [POINTER(Handle), Handle, POINTER(Handle), c_size_t, POINTER(KernelNode)],
+    "cuGraphAddDependencies_v2": [Handle, POINTER(Handle), POINTER(Handle), POINTER(Edge), c_size_t],
     "cuGraphInstantiateWithFlags": [POINTER(Handle), Handle, c_uint64],
     "cuGraphDestroy": [Handle],
     "cuGraphLaunch": [Handle, Handle],

@@ -20,6 +20,7 @@ from tunefork.platform.memory import Bytes, address
 
 STAGING_BYTES = 8 << 20
 _FIRST_WITH_MMA = 80  # in the shape m16n8k16
+_FIRST_WITH_OVERLAP = 90
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,11 @@ class CudaDriver:
     def __init__(self, adapter: Adapter) -> None:
         card = Card(adapter.index)
         self.adapter, self._architecture = adapter, card.architecture()
-        self.target = Target("cuda", matrix_units=self._architecture >= _FIRST_WITH_MMA)
+        self.target = Target(
+            "cuda",
+            matrix_units=self._architecture >= _FIRST_WITH_MMA,
+            overlap=self._architecture >= _FIRST_WITH_OVERLAP,
+        )
         self._pipelines: dict[str, _Pipeline] = {}  # by text
         self._owned: dict[tuple[str, int], None] = {}  # in order of age, each after the function that gives it back
         self._dropped: list[int] = []  # graphs; the collector may run on any thread, so they go at the next command
@@ -108,10 +113,9 @@ class CudaDriver:
 
     def record(self, dispatches: Sequence[Dispatch]) -> _Program:
         with self._current():
-            draft, node = api.get("cuGraphCreate", 0), None
+            draft = api.get("cuGraphCreate", 0)
             try:
-                for dispatch in dispatches:
-                    node = _add_node(draft, dispatch, after=node)
+                _chain(draft, [_add_node(draft, dispatch) for dispatch in dispatches], self.target.overlap)
                 program = _Program(self._own("cuGraphExecDestroy", api.get("cuGraphInstantiateWithFlags", draft, 0)))
             finally:
                 api.attempt("cuGraphDestroy", draft)
@@ -172,11 +176,19 @@ def _start(region: Region) -> int:
     return int(region.buffer + region.offset)
 
 
-def _add_node(graph: int, dispatch: Dispatch, after: int | None) -> int:
+def _add_node(graph: int, dispatch: Dispatch) -> int:
     """The driver takes a pointer to each argument, and copies the argument at once."""
     count, pipeline = len(dispatch.arguments), dispatch.pipeline
     arguments = (api.Address * count)(*map(_start, dispatch.arguments))
     pointers = (ctypes.c_void_p * count)(*(ctypes.addressof(arguments) + 8 * n for n in range(count)))
     node = api.KernelNode(pipeline.function, *dispatch.grid, 1, pipeline.threads, 1, 1, kernelParams=pointers)
-    dependencies = (api.Handle * 1)(after) if after else None
-    return api.get("cuGraphAddKernelNode_v2", graph, dependencies, 1 if after else 0, ctypes.byref(node))
+    return api.get("cuGraphAddKernelNode_v2", graph, None, 0, ctypes.byref(node))
+
+
+def _chain(graph: int, nodes: Sequence[int], overlap: bool) -> None:
+    """With `overlap`, a kernel may start once every group of the one before it has."""
+    early = api.Edge(api.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, 0, api.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+    if count := len(nodes) - 1:
+        sources, targets = ((api.Handle * count)(*ends) for ends in (nodes[:-1], nodes[1:]))
+        edges = (api.Edge * count)(*[early if overlap else api.Edge()] * count)
+        api.call("cuGraphAddDependencies_v2", graph, sources, targets, edges, count)

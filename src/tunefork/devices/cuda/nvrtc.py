@@ -18,8 +18,9 @@ else:
     LIBRARY, _BUILTINS, _WHEEL, _TOOLKIT = "libnvrtc.so.13", "libnvrtc-builtins.so.13.*", "lib", "lib64"
 
 OLDEST_ARCHITECTURE = 75  # that NVRTC 13 compiles for
-# Few built-in headers to parse, no second copy in the driver's cache, and only errors in the log.
-OPTIONS = ("--minimal", "--no-cache", "--disable-warnings")
+# Few built-in headers to parse, no second copy in the driver's cache, and only errors in the log. Subnormals are
+# zeros and quotients may be off by two bits, as in the other APIs, which saves a few instructions for each.
+OPTIONS = ("--minimal", "--no-cache", "--disable-warnings", "--ftz=true", "--prec-div=false", "--prec-sqrt=false")
 
 SIGNATURES: Mapping[str, Sequence[Any]] = {
     "nvrtcVersion": [POINTER(c_int), POINTER(c_int)],

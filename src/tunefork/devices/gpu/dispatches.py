@@ -7,7 +7,7 @@ from tunefork.devices.gpu.driver import Dispatch, Driver, Region
 from tunefork.devices.gpu.pipelines import pipelines
 from tunefork.kernels.gpu.kernel import Kernel, print_kernel
 from tunefork.kernels.gpu.together import TogetherKernel
-from tunefork.lang.simt.dialect import SHARED_BYTES, Source
+from tunefork.lang.simt.dialect import Source
 
 _MOST_ARGUMENTS, _MOST_GROUPS = 12, 2**16 - 1
 
@@ -40,20 +40,19 @@ def _merged(run: list[Bound]) -> Bound:
 def _can_join(driver: Driver, run: list[Bound], call: Bound) -> bool:
     if (call.kernel.threads, call.bands) != (run[0].kernel.threads, run[0].bands):
         return False
-    *earlier, own = sources = [print_kernel(each.kernel, driver.target) for each in (*run, call)]
+    *earlier, own = [print_kernel(each.kernel, driver.target) for each in (*run, call)]
     whole = _merged([*run, call])
     return (
         not any(_clash(other, source, call, own) for other, source in zip(run, earlier))
         and len(whole.regions) <= _MOST_ARGUMENTS
         and whole.kernel.groups <= _MOST_GROUPS
-        and sum(source.shared_bytes for source in sources) <= SHARED_BYTES
     )
 
 
 def _clash(first: Bound, first_source: Source, second: Bound, second_source: Source) -> bool:
     """Whether one writes a buffer that the other uses."""
     return any(
-        a.buffer is b.buffer and (a_written or b_written)
+        a.buffer == b.buffer and (a_written or b_written)
         for a, a_written in zip(first.regions, first_source.writable)
         for b, b_written in zip(second.regions, second_source.writable)
     )

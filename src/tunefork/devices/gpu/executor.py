@@ -12,7 +12,6 @@ from tunefork.devices.gpu.buffers import Place, place_buffers
 from tunefork.devices.gpu.dispatches import Bound, dispatches
 from tunefork.devices.gpu.driver import Dispatch, Driver, Region
 from tunefork.devices.gpu.lowering import (
-    FEW_ROWS,
     Abilities,
     Argument,
     Buffer,
@@ -181,7 +180,7 @@ class Executor:
         lowering, places = self.lowered(shape)
         calls = [call for op in ops for call in lowering.calls.get(op, ())]
         bound = [Bound(c.kernel, tuple(self._region(a, places) for a in c.arguments), c.bands) for c in calls]
-        return dispatches(self.driver, bound, merging=shape.rows <= FEW_ROWS)
+        return dispatches(self.driver, bound, merging=lowering.merging)
 
     def _most_rows(self) -> int:
         """So few that every buffer can be bound."""

@@ -14,6 +14,7 @@ from tunefork.kernels.cpu.tables import MOST_ROWS
 from tunefork.kernels.gpu import elementwise, experts, heads, recurrent
 from tunefork.kernels.gpu.attention import AttentionKernel, SplitAttentionKernel
 from tunefork.kernels.gpu.dots import DotsKernel
+from tunefork.kernels.gpu.fragments import FragmentsKernel, Halves, HalvesKernel
 from tunefork.kernels.gpu.kernel import Kernel
 from tunefork.kernels.gpu.kv import Heads
 from tunefork.kernels.gpu.matmul import MatMulKernel
@@ -22,6 +23,7 @@ from tunefork.kernels.gpu.prefill import PrefillAttentionKernel
 from tunefork.kernels.gpu.rows import Rows
 from tunefork.kernels.gpu.sample import SampleKernel
 from tunefork.kernels.gpu.top import TopKernel
+from tunefork.kernels.gpu.warp_attention import WIDEST_HEAD, WarpAttentionKernel
 from tunefork.kernels.gpu.weights import EmbedKernel
 from tunefork.kernels.tunable import Knobs
 from tunefork.lang.simt.target import Target
@@ -33,7 +35,7 @@ from tunefork.quant.activations import BLOCK
 from tunefork.quant.kv import KvCodec
 
 LONGEST_DECODE = 4  # a longer run of rows attends as a prefill
-FEW_ROWS = 4  # up to which independent kernels share a dispatch
+FEW_ROWS = 4  # up to which products are dots, and independent kernels share a dispatch on any GPU
 ROW_CLASSES = (1, 2, 4, 8, 16, MOST_ROWS)  # that have their own matmul kernels
 
 StepTable = Literal["rows", "wanted", "draws", "lists"]
@@ -108,6 +110,8 @@ class Lowering:
         self._codec, self._abilities, self._choices, self._shape = codec, abilities, choices, shape
         self._tuned_kernels: dict[Kernel, Any] = {}
         self._first_readers: dict[Op, MatMulKernel] = {}
+        self._halves: dict[tuple[Buffer, Halves], Buffer] = {}
+        self.merging = shape.rows <= FEW_ROWS or abilities.target.fragments
         self.buffers: dict[Op, Buffer] = {}
         self.calls: dict[Op, list[Call]] = {}
         for op in plan.ops:
@@ -163,7 +167,7 @@ class Lowering:
                     op.weight, self._rows, op.quantize, op.gate, op.activation, residual="residual" in of
                 )
                 first = self._first_readers.setdefault(op.x, kernel)
-                if self._rows <= FEW_ROWS:  # with the same knobs, the products of one input can share a dispatch
+                if self.merging:  # with the same knobs, the products of one input can share a dispatch
                     kernel = kernel.tuned(first.knobs) or kernel
                 yield from self._multiply(
                     kernel, op.quantize, self.buffers[op], of["x"], op.weights, of.get("residual")
@@ -192,9 +196,12 @@ class Lowering:
     ) -> MatMulKernel:
         """F32 weights, which routers have, never become halves."""
         row_class = next(size for size in ROW_CLASSES if size >= rows)
-        panels = self._abilities.target.matrix_units and row_class >= 16 and weight.type != types.F32
-        kind: type[MatMulKernel] = PanelsKernel if panels else DotsKernel
-        shape = {"matrix": matrix_of(weight), "row_class": row_class, "quantize": quantize and not panels}
+        kind: type[MatMulKernel] = DotsKernel
+        if self._abilities.target.fragments and row_class > FEW_ROWS and weight.type.quantized:
+            kind = FragmentsKernel
+        elif self._abilities.target.matrix_units and row_class >= 16 and weight.type != types.F32:
+            kind, quantize = PanelsKernel, False
+        shape = {"matrix": matrix_of(weight), "row_class": row_class, "quantize": quantize}
         return self._tuned(kind(**shape, gated=bool(gate), activation=activation, **more))  # type: ignore[arg-type]
 
     def _multiply(
@@ -206,9 +213,15 @@ class Lowering:
         weights: list[Weight],
         *rest: Argument | None,
     ) -> Iterator[Call]:
-        """A call for each piece, and one more if the kernel cannot quantize its own result."""
+        """A call for each piece; one before if the kernel reads halves, and one after if it cannot quantize."""
         copies = kernel.routing.active if kernel.routing else 1
         target = self._buffer(kernel.result, copies) if quantize and not kernel.quantize else out
+        if isinstance(kernel, FragmentsKernel):
+            source_copies = 1 if kernel.gated else copies
+            if (key := (x, kernel.halves)) not in self._halves:
+                self._halves[key] = Buffer(kernel.halves.words(self._rows * source_copies))
+                yield self._call(HalvesKernel(kernel.halves, source_copies), self._halves[key], x)
+            x = self._halves[key]
         for pieces in zip(*(pieces_of(weight, self._abilities.largest_buffer) for weight in weights)):
             part = replace(kernel, piece=pieces[0].span)
             yield self._call(part, target, x, *pieces, *rest, bands=kernel.bands(self._rows))
@@ -237,7 +250,11 @@ class Lowering:
     def _lower_attention(self, op: nodes.Attention, of: dict[str, Buffer]) -> Iterator[Call]:
         cache, rows, out = op.cache, self._rows, self.buffers[op]
         shape = Heads(self._codec, cache.head_dim, cache.heads, cache.window, op.width // cache.width, op.two_way)
-        if self._shape.prefill and rows > LONGEST_DECODE and not op.two_way:
+        kernel: AttentionKernel
+        if self._abilities.target.fragments and shape.width <= WIDEST_HEAD:
+            row_class = 1 if rows <= LONGEST_DECODE else 16 if rows <= 32 else MOST_ROWS
+            kernel = self._tuned(WarpAttentionKernel(shape, row_class))
+        elif self._shape.prefill and rows > LONGEST_DECODE and not op.two_way:
             kernel = self._tuned(PrefillAttentionKernel(shape, MOST_ROWS))
         else:
             kernel = self._tuned(SplitAttentionKernel(shape, 1 if rows <= LONGEST_DECODE else 16))

@@ -86,7 +86,7 @@ def _fill(region: Region, piece: Piece, read: Read, team: Team, driver: Driver) 
     for expert in piece.span if stacked else [0]:
         for first in rows[::step]:
             stored = read(weight, expert * matrix.rows + first, min(step, rows.stop - first))
-            tiles = pack_strips(formats.Matrix(weight.type, *weight.shape[-2:]), stored, team).ravel()
+            tiles = pack_strips(formats.Matrix(weight.type, *weight.shape[-2:]), stored, team, by_quads=True).ravel()
             driver.write(region.part(offset, len(tiles)), tiles)
             offset += len(tiles)
 

@@ -17,6 +17,7 @@ class PackKernel(Kernel):
     """An item is a tile. The number of blocks in a row is read at run time, so one kernel serves a whole type."""
 
     type: TensorType
+    by_quads: bool = False
 
     def generate(self, k: Builder) -> None:
         count, rows, tiles = k.arguments(3)
@@ -24,11 +25,12 @@ class PackKernel(Kernel):
         with k.loop(blocks) as block, k.loop(LANES) as lane:
             source = rows + ((k.item * LANES + lane) * blocks + block) * size
             target = tiles + (k.item * blocks + block) * (LANES * size)
-            start = 0
+            start, quads = 0, FORMATS[self.type].quads if self.by_quads else {}
             for field in FORMATS[self.type].fields:
                 for offset in range(start, start + field.length, field.unit):
                     unit = source.load({1: I8, 2: I16, 4: I32}[field.unit], offset)
-                    target.store(field.shuffle(unit), lane * field.unit + offset * LANES)
+                    first, length = (quads[offset], 16) if offset in quads else (offset, field.unit)
+                    target.store(field.shuffle(unit), lane * length + (first * LANES + offset - first))
                 start += field.length
 
 

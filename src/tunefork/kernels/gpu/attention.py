@@ -66,7 +66,7 @@ class SplitAttentionKernel(AttentionKernel):
 
     def generate(self, k: Builder) -> None:
         shape, teams, members = self.shape, self.shape.heads // self.members, range(self.members)
-        rows, partials, lists = row_set(k), k.output(), k.input()
+        rows, partials, lists = row_set(k), k.output(), k.given()
         queries, cache = k.input(by_quads=True), k.input(by_quads=True)
         head, part = k.x % teams * self.members, k.x // teams
         oldest, newest = shape.seen(k, rows)

@@ -1,6 +1,7 @@
 """`MatMul` by packed integer dots, straight from memory: for few rows, and for GPUs without matrix units."""
 
 import itertools
+import operator
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Self
@@ -9,27 +10,33 @@ from tunefork.kernels.formats import STRIP, FloatFormat, IntegerFormat, Run
 from tunefork.kernels.gpu.kernel import MOST_THREADS, power_above
 from tunefork.kernels.gpu.matmul import Band, MatMulKernel
 from tunefork.kernels.gpu.rows import BLOCK_WORDS, SCALE
-from tunefork.kernels.gpu.weights import offset_of
+from tunefork.kernels.gpu.weights import Block, offset_of
 from tunefork.lang.simt.builder import Builder
 from tunefork.lang.simt.values import Pointer, Value, Variable
 from tunefork.lang.values import LANES
 from tunefork.quant.activations import BLOCK
 
 _MOST_SUMS = 4096  # of a group, which meet in shared memory
+_MOST_UNROLLED = 1024  # products
 
 
 @dataclass(frozen=True, kw_only=True)
 class DotsKernel(MatMulKernel):
-    """A group has `tiles` tiles, and deals their blocks out over `slices`. A thread has one row of `each` tiles."""
+    """A group has `tiles` tiles, and deals their blocks out over `slices`. A thread has one row of `each` tiles.
+
+    It takes up to `unroll` blocks at a time, whose loads then wait together.
+    """
 
     tiles: int = 4
     each: int = 1
     slices: int = 1
+    unroll: int = 1
 
     @property
     def space(self) -> dict[str, tuple[int, ...]]:
         bands = (1, 2, 4, 8)[: self.row_class.bit_length()]
-        return {"tiles": (1, 2, 4), "slices": (1, 2, 4, 8, 16, 32, 64), "each": (1, 2, 4), "band": bands}
+        slices, unrolls = (1, 2, 4, 8, 16, 32, 64), (1, 2, 4, 8)
+        return {"tiles": (1, 2, 4), "slices": slices, "each": (1, 2, 4), "unroll": unrolls, "band": bands}
 
     @property
     def legal(self) -> bool:
@@ -38,6 +45,7 @@ class DotsKernel(MatMulKernel):
             and 32 <= self.threads <= MOST_THREADS
             and self.threads * self._sums <= _MOST_SUMS
             and self.slices <= power_above(self.matrix.blocks)
+            and (self.unroll == 1 or self.unroll * self._sums * self.matrix.format.columns <= _MOST_UNROLLED)
             and (self.tiles * LANES == BLOCK or not self.quantize)
         )
 
@@ -46,7 +54,8 @@ class DotsKernel(MatMulKernel):
         slices = min(power_above(self.matrix.blocks), 16 if self.row_class <= 4 else 4)
         tiles = 4 if self.quantize or slices < 16 else 1
         each = 2 if self.row_class > 4 and slices > 1 else 1
-        return replace(self, tiles=tiles, slices=slices, each=each, band=min(self.row_class, 4))
+        default = replace(self, tiles=tiles, slices=slices, each=each, band=min(self.row_class, 4))
+        return default.tuned({"unroll": 8 if self.matrix.format.columns == 1 else 4}) or default
 
     @property
     def threads(self) -> int:
@@ -61,24 +70,30 @@ class DotsKernel(MatMulKernel):
         return self.each * (1 + self.gated) * self.band
 
     def generate(self, k: Builder) -> None:
-        band, form, width = Band(k, self), self.matrix.format, self.tiles * LANES
+        band, blocks, width = Band(k, self), self.matrix.blocks, self.tiles * LANES
+        band.prefetch(width)
         across = width // self.each  # threads in a slice
         outputs = [k.x * width + k.thread % across + first for first in range(0, width, across)]
         sources = [band.source(n) for n in range(self.band)]
         sums = [[k.variable(0.0) for _ in sources] for _ in range(self.each * (1 + self.gated))]
-        with k.loop(self.matrix.blocks, start=k.thread // across, step=self.slices) as index:
-            blocks = [block for output in outputs for block in band.blocks(output, index)]
-            if isinstance(form, FloatFormat):
-                for block, totals in zip(blocks, sums):
+        turns = -(-blocks // self.slices)
+        unroll = max(n for n in range(1, self.unroll + 1) if turns % n == 0)
+        with k.loop(blocks, step=unroll * self.slices) as first:
+            for index in (first + k.thread // across + n * self.slices for n in range(unroll)):
+                within = index.min(blocks - 1) if blocks % self.slices else index
+                for block, totals in zip((block for output in outputs for block in band.blocks(output, within)), sums):
                     for x, total in zip(sources, totals):
-                        total.value += form.decode(block) * x[index]
-            else:
-                starts = [x + index * (form.columns // BLOCK * BLOCK_WORDS) for x in sources]
-                for column, runs in zip(itertools.count(0, form.run), zip(*map(form.decode, blocks))):
-                    for run, totals in zip(runs, sums):
-                        for x, total in zip(starts, totals):
-                            total.value += _dot(form, run, x + column // BLOCK * BLOCK_WORDS, column % BLOCK)
+                        product = self._product(block, x, within)
+                        total.value += (index < blocks).pick(product, 0.0) if blocks % self.slices else product
         self._add_slices(k, band, sums)
+
+    def _product(self, block: Block, x: Pointer, index: Value) -> Value:
+        if isinstance(form := self.matrix.format, FloatFormat):
+            product: Value = form.decode(block) * x[index]
+            return product
+        x += index * (form.columns // BLOCK * BLOCK_WORDS)
+        runs = zip(itertools.count(0, form.run), form.decode(block))
+        return reduce(operator.add, (_dot(form, run, x + n // BLOCK * BLOCK_WORDS, n % BLOCK) for n, run in runs))
 
     def _add_slices(self, k: Builder, band: Band, sums: list[list[Variable]]) -> None:
         """Through shared memory of [slice, matrix, row, output]."""
@@ -95,7 +110,7 @@ class DotsKernel(MatMulKernel):
             with k.when(item < plane), k.loop(self.slices * matrices * plane, step=matrices * plane) as start:
                 for matrix, total in enumerate(totals):
                     total.value += (partials + matrix * plane)[start + item]
-            band.finish(item // width, k.x * width + item % width, [total.value for total in totals])
+            band.finish([(item // width, k.x * width + item % width, [total.value for total in totals])])
 
 
 def _dot(form: IntegerFormat, run: Run, block: Pointer, column: int) -> Value:

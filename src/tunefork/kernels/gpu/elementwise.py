@@ -153,8 +153,8 @@ class RmsNormKernel(RowKernel):
     epsilon: float
 
     def number(self, k: Builder, rows: Pointer, column: Value) -> Value:
-        x = self.row(k)
-        return x[column] * _inverse_rms(k, x, self.result.width, self.epsilon) * k.input()[column]
+        x, gain = self.row(k), k.given()[column]
+        return x[column] * _inverse_rms(k, x, self.result.width, self.epsilon) * gain
 
 
 @dataclass(frozen=True)
@@ -185,6 +185,7 @@ class HeadNormKernel(Kernel):
 
 def _inverse_rms(k: Builder, x: Pointer, width: int, epsilon: float) -> Value:
     squares = k.variable(0.0)
-    with k.share(width) as column:
-        squares.value += x[column] * x[column]
+    with k.share_batches(width, 16) as batch:
+        for column, counts in batch:
+            squares.value += counts.pick(x[column] * x[column], 0.0)
     return 1 / maths.sqrt(k.sum(squares.value) * (1 / width) + epsilon)

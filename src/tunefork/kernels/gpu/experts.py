@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tunefork.kernels.cpu.tables import MOST_ROWS
 from tunefork.kernels.gpu.elementwise import RowKernel
 from tunefork.kernels.gpu.kernel import Kernel, power_above
 from tunefork.kernels.gpu.rows import Rows
@@ -17,7 +18,7 @@ _HEAD = 2  # a band's words before its pairs: its expert, and how many pairs it 
 
 @dataclass(frozen=True)
 class Routing:
-    """Bands of one pair are read straight from the routes. Wider ones are in a table, which starts with its length."""
+    """Bands of one pair are read straight from the routes. Wider ones are in a table, where some are empty."""
 
     experts: int
     active: int
@@ -28,10 +29,10 @@ class Routing:
 
     def most_bands(self, rows: int, band: int) -> int:
         pairs = rows * self.active
-        return min(pairs, pairs // band + self.experts)
+        return pairs if band == 1 else pairs // band + self.experts
 
     def table_words(self, rows: int, band: int) -> int:
-        return 1 + self.most_bands(rows, band) * (_HEAD + band)
+        return self.most_bands(rows, band) * (_HEAD + band)
 
     def expert(self, routes: Pointer, pair: Value) -> Value:
         return self.routes.at(routes, pair // self.active)[pair % self.active].to_int()
@@ -43,27 +44,24 @@ class Routing:
         if size == 1:
             k.stop_if(k.y >= COUNTS.get(rows, 0, "rows") * self.active)
             return self.expert(table, k.y), k.constant(1), lambda _: k.y
-        k.stop_if(k.y >= table.word())
-        band = table + 1 + k.y * (_HEAD + size)
+        k.stop_if(k.y >= COUNTS.get(rows, 0, "rows") * self.active // size + self.experts)
+        band = table + k.y * (_HEAD + size)
+        k.stop_if(band.word(1) <= 0)
         return band.word(0), band.word(1), (band + _HEAD).word
 
 
 @dataclass(frozen=True)
-class _ByExpert(Kernel):
+class RouteKernel(Kernel):
+    """An expert's rank is the number that beat it. Scores compare as integers, so even NaNs give valid experts."""
+
     routing: Routing
+    sigmoid: bool
+    biased: bool
+    scaled: bool
 
     @property
     def threads(self) -> int:
         return min(256, max(32, power_above(self.routing.experts)))
-
-
-@dataclass(frozen=True)
-class RouteKernel(_ByExpert):
-    """An expert's rank is the number that beat it. Scores compare as integers, so even NaNs give valid experts."""
-
-    sigmoid: bool
-    biased: bool
-    scaled: bool
 
     def generate(self, k: Builder) -> None:
         experts, active = self.routing.experts, self.routing.active
@@ -98,31 +96,36 @@ class RouteKernel(_ByExpert):
 
 
 @dataclass(frozen=True)
-class GroupKernel(_ByExpert):
-    """Sorts a step's pairs into bands. There is one group, in which each thread looks for its own experts."""
+class GroupKernel(Kernel):
+    """Sorts a step's pairs into bands. A group is an expert, and a thread is a row.
 
+    With n pairs at lower experts, the bands of expert e start at e + n // band. So groups need nothing of each other.
+    """
+
+    routing: Routing
     band: int
 
+    @property
+    def threads(self) -> int:
+        return MOST_ROWS
+
+    @property
+    def groups(self) -> int:
+        return self.routing.experts
+
     def generate(self, k: Builder) -> None:
-        rows, table, routes = k.input(), k.output(), k.input()
-        pairs, bands = COUNTS.get(rows, 0, "rows") * self.routing.active, k.shared(self.routing.experts)
-        with k.share(self.routing.experts) as expert:
-            count = k.variable(self.band - 1)
-            with k.loop(pairs) as pair, k.when(self.routing.expert(routes, pair).equals(expert)):
-                count.value += 1
-            bands[expert] = count.value // self.band
-        k.barrier()
-        with k.share(self.routing.experts) as expert:
-            first, count = k.variable(0), k.variable(0)
-            with k.loop(expert) as earlier:
-                first.value += bands.word(earlier)
-            with k.loop(pairs) as pair, k.when(self.routing.expert(routes, pair).equals(expert)):
-                band = table + 1 + (first.value + count.value // self.band) * (_HEAD + self.band)
-                place = count.value % self.band
-                band[0], band[1], band[place + _HEAD] = expert, place + 1, pair
-                count.value += 1
-            with k.when(expert.equals(self.routing.experts - 1)):
-                table[0] = first.value + bands.word(expert)
+        rows, table, routes = COUNTS.get(k.given(), 0, "rows"), k.output(), k.input()
+        lower, own = k.constant(0), k.constant(-1)
+        for pair in (k.thread.min(rows - 1) * self.routing.active + rank for rank in range(self.routing.active)):
+            expert = (k.thread < rows).pick(self.routing.expert(routes, pair), self.routing.experts)
+            lower, own = (expert < k.x).pick(lower + 1, lower), expert.equals(k.x).pick(pair, own)
+        before, (place, count) = k.sum(lower), k.running_sum((own >= 0).pick(k.constant(1), 0))
+        bands = table + (k.x + before // self.band) * (_HEAD + self.band)
+        with k.when(own >= 0):
+            (bands + place // self.band * (_HEAD + self.band))[_HEAD + place % self.band] = own
+        with k.share(1 + (before + count) // self.band - before // self.band) as index:
+            band = bands + index * (_HEAD + self.band)
+            band[0], band[1] = k.x, (count - index * self.band).min(self.band)
 
 
 @dataclass(frozen=True)
@@ -130,7 +133,7 @@ class CombineKernel(RowKernel):
     active: int
 
     def number(self, k: Builder, rows: Pointer, column: Value) -> Value:
-        shares, results, total = self.row(k, 2 * self.active) + self.active, k.input(), k.variable(0.0)
-        with k.loop(self.active) as rank:
-            total.value += shares[rank] * self.result.at(results, k.y * self.active + rank)[column]
-        return total.value
+        shares, results = self.row(k, 2 * self.active) + self.active, self.result.at(k.input(), k.y * self.active)
+        return sum(
+            (shares[rank] * self.result.at(results, rank)[column] for rank in range(self.active)), k.constant(0.0)
+        )

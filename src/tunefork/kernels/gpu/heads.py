@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import reduce
 
 from tunefork.kernels.gpu.elementwise import turned
 from tunefork.kernels.gpu.kernel import Kernel
@@ -14,6 +15,8 @@ from tunefork.lang.simt.values import Pointer, Value
 from tunefork.quant import kv
 from tunefork.quant.activations import TINY
 from tunefork.quant.kv import LARGEST_HALF, LEAST_HALF, PAGE
+
+_PARTS_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class CacheWriteKernel(_HeadKernel):
     turning: bool
 
     def generate(self, k: Builder) -> None:
-        rows, cache, lists, keys, values = row_set(k), k.output(), k.input(), k.input(), k.input()
+        rows, cache, lists, keys, values = row_set(k), k.output(), k.given(), k.input(), k.input()
         key, value = self.load(k, keys, k.input() if self.turning else None), self.load(k, values)
         codec, position = self.shape.codec, ROW.get(rows, k.y, "position")
         page, position = Page(self.shape, cache, rows, lists, k.y, k.x, position // PAGE), position % PAGE
@@ -109,12 +112,18 @@ class MergeKernel(_HeadKernel):
         first, last = (position // PAGE for position in shape.seen(k, rows))
         peak = k.variable(k.input()[k.x] * maths.LOG2_E if self.sinks else maths.LOWEST)
         total, mixed = k.variable(float(self.sinks)), k.variable(0.0)
-        with k.loop((last + 1).min(first + self.parts), start=first) as page:
-            partial = shape.partial(partials, k.y, k.x, page % self.parts, self.parts)
-            higher = peak.value.max(partial[shape.width])
-            old, new = maths.exp2(peak.value - higher), maths.exp2(partial[shape.width] - higher)
-            peak.value, total.value = higher, total.value * old + partial[shape.width + 1] * new
-            mixed.value = mixed.value * old + partial[k.thread] * new
+        end, size = (last + 1).min(first + self.parts), min(self.parts, _PARTS_AT_ONCE)
+        with k.loop(end, start=first, step=size) as page:
+            batch = [
+                shape.partial(partials, k.y, k.x, (page + n).min(end - 1) % self.parts, self.parts) for n in range(size)
+            ]
+            higher = reduce(Value.max, (partial[shape.width] for partial in batch), peak.value)
+            fading = maths.exp2(peak.value - higher)
+            peak.value, total.value, mixed.value = higher, total.value * fading, mixed.value * fading
+            for n, partial in enumerate(batch):
+                weight = (page + n < end).pick(maths.exp2(partial[shape.width] - higher), 0.0)
+                total.value += partial[shape.width + 1] * weight
+                mixed.value += partial[k.thread] * weight
         number = self.rotate(k, mixed.value / total.value)
         result.store(k, out, k.x * shape.head_dim + k.thread, number, k.thread < shape.head_dim)
 

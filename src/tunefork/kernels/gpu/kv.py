@@ -91,13 +91,13 @@ class Page:
             place = ROW.get(rows, row, "slot") * shape.ring_pages + page % shape.ring_pages
         else:
             place = lists.word(ROW.get(rows, row, "pages") + page)
-        self._shape, self._start = shape, cache + (place * shape.kv_heads + head) * shape.head_words
+        self._shape, self.start = shape, cache + (place * shape.kv_heads + head) * shape.head_words
 
     def key(self, position: Value, quad: Index) -> Pointer:
-        return self._start + 4 * position + quad * (4 * PAGE)
+        return self.start + 4 * position + quad * (4 * PAGE)
 
     def value(self, position: Value) -> Pointer:
-        return self._start + PAGE * self._shape.key_words + position * self._shape.value_words
+        return self.start + PAGE * self._shape.key_words + position * self._shape.value_words
 
     def scales(self, position: Value) -> Pointer:
-        return self._start + PAGE * (self._shape.key_words + self._shape.value_words) + 2 * position
+        return self.start + PAGE * (self._shape.key_words + self._shape.value_words) + 2 * position

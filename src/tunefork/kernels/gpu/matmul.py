@@ -1,7 +1,7 @@
-"""What the two matmul kernels share: which rows a group multiplies by which weights, and what becomes of the sums."""
+"""What the matmul kernels share: which rows a group multiplies by which weights, and what becomes of the sums."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -14,7 +14,11 @@ from tunefork.kernels.gpu.tables import COUNTS
 from tunefork.kernels.gpu.weights import Block, Matrix
 from tunefork.lang.simt.builder import Builder
 from tunefork.lang.simt.values import Index, Pointer, Value
+from tunefork.lang.values import LANES
 from tunefork.ops.nodes import Activation
+
+HALF_SHIFT = 16  # as halves, rows are divided by it and weights multiplied, which keeps both well within range
+PREFETCHED_BYTES = 16 << 20  # of a call's weights; the cache must also hold those of the calls around it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,8 +68,9 @@ class Band:
 
     def __init__(self, k: Builder, kernel: MatMulKernel) -> None:
         self._k, self._kernel, matrices = k, kernel, range(1 + kernel.gated)
-        rows, self._out, self._x = k.input(), k.output(), k.input(by_quads=kernel.source.quantized)
-        self._matrices, self._biases = [k.input() for _ in matrices], [k.input() for _ in matrices if kernel.biased]
+        rows, self._out, self.x = k.given(), k.output(), k.input(by_quads=kernel.source.quantized)
+        self._matrices = [k.given(by_quads=True) for _ in matrices]
+        self._biases = [k.given() for _ in matrices if kernel.biased]
         self._residual = k.input() if kernel.residual else None
         self._place: Callable[[Value], Value]
         if not kernel.routing:
@@ -84,25 +89,42 @@ class Band:
         """Rows beyond the band's end repeat its last."""
         return self._place((self.count - 1).min(n))
 
-    def source(self, n: Index) -> Pointer:
+    def source_row(self, n: Index) -> Value:
         """The gated product of experts reads the step's rows, and the other reads pairs."""
         kernel = self._kernel
-        row = self._row(n) // kernel.routing.active if kernel.routing and kernel.gated else self._row(n)
-        return kernel.source.at(self._x, row)
+        return self._row(n) // kernel.routing.active if kernel.routing and kernel.gated else self._row(n)
+
+    def source(self, n: Index) -> Pointer:
+        return self._kernel.source.at(self.x, self.source_row(n))
+
+    def prefetch(self, width: int) -> None:
+        """The start of each tile of a group that has so many outputs."""
+        k, kernel, tiles = self._k, self._kernel, len(self._kernel.strips) * STRIP // LANES
+        words = min(kernel.matrix.tile_words, PREFETCHED_BYTES // (4 * tiles * len(self._matrices)))
+        tile = k.x * (width // LANES) + k.thread
+        if k.target.overlap:
+            first_reader = self.count > 0 if kernel.routing else k.y < 1
+            with k.when((k.thread < width // LANES) & (tile < tiles) & first_reader):
+                for matrix in self._matrices:
+                    k.prefetch(matrix + tile * kernel.matrix.tile_words, words)
 
     def blocks(self, output: Value, index: Index) -> list[Block]:
         """Of the matrix and of its gate, for an output that is counted from the piece's first."""
         row = output.min(len(self._kernel.strips) * STRIP - 1)
         return [self._kernel.matrix.block(self._k, tiles, row, index) for tiles in self._matrices]
 
-    def finish(self, n: Value, output: Value, sums: list[Value]) -> None:
-        kernel, row = self._kernel, self._row(n)
-        output, end = output + kernel.strips.start * STRIP, min(kernel.strips.stop * STRIP, kernel.matrix.rows)
-        column = output.min(end - 1)
+    def finish(self, cells: Sequence[tuple[Value, Value, list[Value]]]) -> None:
+        """Each is a row of the band, an output, and its sums. All loads come first, so that they wait together."""
+        kernel, first = self._kernel, self._kernel.strips.start * STRIP
+        end = min(kernel.strips.stop * STRIP, kernel.matrix.rows)
+        results = [self._result(self._row(n), (output + first).min(end - 1), sums) for n, output, sums in cells]
+        for (n, output, _), result in zip(cells, results):
+            valid = (n < self.count.min(kernel.band)) & (output + first < end)
+            kernel.result.store(self._k, kernel.result.at(self._out, self._row(n)), output + first, result, valid)
+
+    def _result(self, row: Value, column: Value, sums: list[Value]) -> Value:
+        kernel = self._kernel
         if self._biases:
             sums = [total + bias[column] for total, bias in zip(sums, self._biases)]
         result = glu(kernel.activation, sums[1], sums[0]) if kernel.gated else sums[0]
-        if self._residual:
-            result += Rows(kernel.matrix.rows).at(self._residual, row)[column]
-        valid = (n < self.count.min(kernel.band)) & (output < end)
-        kernel.result.store(self._k, kernel.result.at(self._out, row), output, result, valid)
+        return result + Rows(kernel.matrix.rows).at(self._residual, row)[column] if self._residual else result

@@ -6,14 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from tunefork.kernels.formats import STRIP
-from tunefork.kernels.gpu.matmul import Band, MatMulKernel
+from tunefork.kernels.gpu.matmul import HALF_SHIFT, Band, MatMulKernel
 from tunefork.kernels.gpu.rows import BLOCK_WORDS, SCALE, unpack
 from tunefork.lang.simt.builder import Builder
 from tunefork.lang.simt.products import Panel, Product
 from tunefork.lang.simt.values import Value
 from tunefork.quant.activations import BLOCK
 
-_SHIFT = 16  # rows are divided by it and weights multiplied, which keeps both well within the range of halves
 _MOST_SUMS = 128  # of a thread
 
 
@@ -58,16 +57,16 @@ class PanelsKernel(MatMulKernel):
                 for product, panel in zip(products, panels):
                     product.add(rows, panel, BLOCK)
                 k.barrier()
-        for cells in zip(*(product.cells for product in products)):
-            band.finish(cells[0].row, k.x * self.outputs + cells[0].column, [cell.sum.value for cell in cells])
+        places = [(cell.row, k.x * self.outputs + cell.column) for cell in products[0].cells]
+        band.finish([(*place, [each.cells[n].sum.value for each in products]) for n, place in enumerate(places)])
 
     def _weights(self, band: Band, output: Value, index: Value) -> list[Iterator[Value]]:
         """For the matrix and its gate: the weights of a block, or 32 floats."""
         matrix = self.matrix
         if matrix.type.quantized:
-            return [matrix.floats(block, _SHIFT) for block in band.blocks(output, index)]
+            return [matrix.floats(block, HALF_SHIFT) for block in band.blocks(output, index)]
         by_column = [band.blocks(output, self._within(index * BLOCK + n)) for n in range(BLOCK)]
-        return [itertools.chain(*(matrix.floats(block, _SHIFT) for block in blocks)) for blocks in zip(*by_column)]
+        return [itertools.chain(*(matrix.floats(block, HALF_SHIFT) for block in blocks)) for blocks in zip(*by_column)]
 
     def _stage_rows(self, k: Builder, band: Band, panel: Panel, block: Value) -> None:
         """A thread takes 16 columns of a row. Columns beyond the end are zeros."""
@@ -75,11 +74,13 @@ class PanelsKernel(MatMulKernel):
             x, first = band.source(item // 2), item % 2 * 16
             if self.source.quantized:
                 x += block * BLOCK_WORDS
-                scale = x[SCALE] * (1 / _SHIFT)
+                scale = x[SCALE] * (1 / HALF_SHIFT)
                 values = [code * scale for word in x.quad(first // 4) for code in unpack(word, 8)]
             else:
                 columns = [block * BLOCK + first + n for n in range(16)]
-                values = [(at < self.matrix.columns).pick(x[self._within(at)] * (1 / _SHIFT), 0.0) for at in columns]
+                values = [
+                    (at < self.matrix.columns).pick(x[self._within(at)] * (1 / HALF_SHIFT), 0.0) for at in columns
+                ]
             panel.store(item // 2, first, values)
 
     def _within(self, column: Value) -> Value:

@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Self
 
-from tunefork.kernels.gpu.attention import AttentionKernel
+from tunefork.kernels.gpu.bands import BandedKernel, QueryBand
 from tunefork.kernels.gpu.kv import Page
 from tunefork.kernels.gpu.rows import unpack
-from tunefork.kernels.gpu.tables import COUNTS, ROW, RUN
 from tunefork.lang.simt import maths
 from tunefork.lang.simt.builder import Builder
 from tunefork.lang.simt.products import Panel, Product
@@ -19,24 +18,13 @@ _MOST_QUERIES = {32: 64, 64: 64, 128: 32, 256: 32, 512: 16}  # by a head's width
 
 
 @dataclass(frozen=True)
-class PrefillAttentionKernel(AttentionKernel):
-    """A run's queries for one KV head are ordered by row and then member. A group has a `band` of them, and a part."""
-
-    band: int = 16
-
+class PrefillAttentionKernel(BandedKernel):
     @property
     def space(self) -> dict[str, tuple[int, ...]]:
         return {"parts": (1, 2, 4), "band": tuple(n for n in (16, 32, 64) if n <= _MOST_QUERIES[self.shape.width])}
 
     def with_defaults(self) -> Self:
         return replace(self, parts=2, band=min(32, self.space["band"][-1]))
-
-    @property
-    def groups(self) -> int:
-        return self.shape.kv_heads * self.parts
-
-    def bands(self, rows: int, runs: int) -> int:
-        return rows * self.shape.group // self.band + runs
 
     def generate(self, k: Builder) -> None:
         _Group(k, self).attend()
@@ -45,27 +33,19 @@ class PrefillAttentionKernel(AttentionKernel):
 class _Group:
     def __init__(self, k: Builder, kernel: PrefillAttentionKernel) -> None:
         self._k, self._kernel, self._shape = k, kernel, kernel.shape
-        self._rows, self._partials, self._lists = k.input(), k.output(), k.input()
-        self._queries, self._cache = k.input(), k.input(by_quads=True)
-        self._head, self._part = k.x % self._shape.kv_heads, k.x // self._shape.kv_heads
-        self._first_row, self._first, self._count = self._find_band()
-        self._start = ROW.get(self._rows, self._first_row, "position")
-        self._oldest = self._shape.oldest(self._position(k.constant(0)))
-        self._newest = self._position(self._count - 1)
+        self._band = QueryBand(k, kernel)
         self._depth = min(self._shape.width, 64)  # so many dimensions are in shared memory at a time
         self._across = k.threads // kernel.band  # threads that share a query's softmax
 
     def attend(self) -> None:
-        k, kernel, shape, depth = self._k, self._kernel, self._shape, self._depth
-        first_page = kernel.first_page(self._part, self._oldest)
-        k.stop_if(first_page > self._newest // PAGE)
+        k, kernel, shape, depth, band = self._k, self._kernel, self._shape, self._depth, self._band
         queries, keys, values = self._stage_queries(), Panel(k, TILE, depth), Panel(k, depth, TILE)
         weights, fading = Panel(k, kernel.band, 2 * TILE), k.shared(kernel.band)  # it holds float scores first
         peak, total = k.variable(maths.LOWEST), k.variable(0.0)
         sums = {dimension: Product(k, kernel.band, depth) for dimension in range(0, shape.width, depth)}
-        with k.loop(self._newest // PAGE + 1, start=first_page, step=kernel.parts) as number:
-            page = Page(shape, self._cache, self._rows, self._lists, self._first_row, self._head, number)
-            first, last = (self._oldest - number * PAGE).max(0), (self._newest - number * PAGE).min(PAGE - 1)
+        with k.loop(band.newest // PAGE + 1, start=band.first_page, step=kernel.parts) as number:
+            page = band.page(number)
+            first, last = (band.oldest - number * PAGE).max(0), (band.newest - number * PAGE).min(PAGE - 1)
             with k.loop(last + 1, start=first & -TILE, step=TILE) as tile:
                 scores = Product(k, kernel.band, TILE)
                 for dimension in sums:
@@ -86,42 +66,17 @@ class _Group:
                     k.barrier()
         for dimension, product in sums.items():
             for cell in product.cells:
-                with k.when(cell.row < self._count):
-                    self._partial(cell.row)[cell.column + dimension] = cell.sum.value
+                with k.when(cell.row < band.count):
+                    band.partial(cell.row)[cell.column + dimension] = cell.sum.value
         query, total_weight = k.thread // self._across, k.sum(total.value, self._across)
-        with k.when((k.thread % self._across).equals(0) & (query < self._count)):
-            self._partial(query)[shape.width], self._partial(query)[shape.width + 1] = peak.value, total_weight
-
-    def _find_band(self) -> tuple[Value, Value, Value]:
-        """Its run's first row, its first query within the run, and how many it has. Bands are numbered run by run."""
-        k, band, rows = self._k, self._kernel.band, self._rows
-        row, first, count, before = (k.variable(0) for _ in range(4))
-        with k.loop(COUNTS.get(rows, 0, "runs")) as run:
-            queries, start = RUN.get(rows, run, "rows") * self._shape.group, (k.y - before.value) * band
-            with k.when((start >= 0) & (start < queries)):
-                row.value, first.value, count.value = RUN.get(rows, run, "row"), start, (queries - start).min(band)
-            before.value += (queries + (band - 1)) // band
-        k.stop_if(count.value.equals(0))
-        return row.value, first.value, count.value
-
-    def _place(self, query: Value) -> tuple[Value, Value]:
-        """Its row within the run, and its head. Queries beyond the band's end repeat its last."""
-        index, group = self._first + query.min(self._count - 1), self._shape.group
-        return index // group, self._head * group + index % group
-
-    def _position(self, query: Value) -> Value:
-        return self._start + self._place(query)[0]
-
-    def _partial(self, query: Value) -> Pointer:
-        row, head = self._place(query)
-        return self._shape.partial(self._partials, self._first_row + row, head, self._part, self._kernel.parts)
+        with k.when((k.thread % self._across).equals(0) & (query < band.count)):
+            band.partial(query)[shape.width], band.partial(query)[shape.width + 1] = peak.value, total_weight
 
     def _stage_queries(self) -> Panel:
         k, shape, quads = self._k, self._shape, self._shape.width // 4
         panel = Panel(k, self._kernel.band, shape.width)
         with k.share(self._kernel.band * quads) as item:
-            (row, head), quad = self._place(item // quads), item % quads
-            query = shape.query(self._queries, self._first_row + row, head)
+            query, quad = self._band.query(item // quads), item % quads
             if shape.codec.integer:
                 numbers = [code * query[shape.key_words] for code in unpack(query.word(quad), 8)]
             else:
@@ -160,8 +115,8 @@ class _Group:
         """Turn a tile's float scores into half weights in place, and note by how much earlier sums fade."""
         k, each = self._k, TILE // self._across
         query, first = k.thread // self._across, k.thread % self._across * each
-        newest, positions = self._position(query), [tile_start + first + n for n in range(each)]
-        seen = [(position <= newest) & (position >= self._shape.oldest(newest)) for position in positions]
+        newest, positions = self._band.newest_for(query), [tile_start + first + n for n in range(each)]
+        seen = [(position <= newest) & (position >= self._band.oldest_for(query)) for position in positions]
         scores = [sees.pick((weights.at(query) + n)[first], maths.LOWEST) for n, sees in enumerate(seen)]
         higher = peak.value.max(k.max(reduce(Value.max, scores), self._across))
         fade = maths.exp2(peak.value - higher)

@@ -13,6 +13,8 @@ from tunefork.lang.simt.builder import Builder
 from tunefork.lang.simt.values import Value
 from tunefork.ops.nodes import DELTA_EPSILON
 
+_ROWS_AT_ONCE = 16  # whose loads wait together
+
 
 class _Run:
     """Takes the first two arguments: a row set, and the slots."""
@@ -59,17 +61,20 @@ class ConvolveKernel(Kernel):
         return self.taps.rows * (self.taps.columns - 1)
 
     def generate(self, k: Builder) -> None:
-        run, out, x, tiles = _Run(k, self.slot_words), k.output(), k.input(), k.input()
+        run, out, x, tiles = _Run(k, self.slot_words), k.output(), k.input(), k.given(by_quads=True)
         channel, rows = k.x * k.threads + k.thread, Rows(self.taps.rows)
         k.stop_if(channel >= rows.width)
         taps = [next(self.taps.floats(self.taps.block(k, tiles, channel, n))) for n in range(self.taps.columns)]
         history = [k.variable(run.source[channel + n * rows.width]) for n in range(len(taps) - 1)]
-        with k.loop(run.end, start=run.first) as row:
-            window = [*(old.value for old in history), rows.at(x, row)[channel]]
-            result = _dot(taps, window)
-            rows.at(out, row)[channel] = result * maths.sigmoid(result) if self.silu else result
-            for old, newer in zip(history, window[1:]):
-                old.value = newer
+        with k.loop(run.end, start=run.first, step=_ROWS_AT_ONCE) as first:
+            numbers = [rows.at(x, (first + n).min(run.end - 1))[channel] for n in range(_ROWS_AT_ONCE)]
+            for n, number in enumerate(numbers):
+                with k.when(first + n < run.end):
+                    window = [*(old.value for old in history), number]
+                    result = _dot(taps, window)
+                    rows.at(out, first + n)[channel] = result * maths.sigmoid(result) if self.silu else result
+                    for old, newer in zip(history, window[1:]):
+                        old.value = newer
         for n, old in enumerate(history):
             run.target[channel + n * rows.width] = old.value
 
@@ -114,16 +119,22 @@ class DeltaNetKernel(Kernel):
         def dot(left: list[Value], right: list[Value]) -> Value:
             return k.sum(_dot(left, right), self._SHARERS)
 
+        def inputs(row: Value) -> list[Value]:
+            x = Rows(2 * keys + results.width).at(mixed, row.min(run.end - 1))
+            gates = [Rows(self.heads).at(table, row.min(run.end - 1))[head] for table in (alphas, betas)]
+            starts = (x + first + head % self.key_heads * self.key_dim for first in (0, keys))
+            heads = [(n < self.key_dim).pick(at[n.min(self.key_dim - 1)], 0.0) for at in starts for n in dimensions]
+            return [*gates, x[output + 2 * keys], *heads]
+
+        rate, coming = rates[head], list(map(k.variable, inputs(run.first)))
         with k.loop(run.end, start=run.first) as row:
-            x = Rows(2 * keys + results.width).at(mixed, row)
-            query, key = (
-                [(n < self.key_dim).pick(start[n.min(self.key_dim - 1)], 0.0) for n in dimensions]
-                for start in (x + first + head % self.key_heads * self.key_dim for first in (0, keys))
-            )
+            alpha, beta, value, *heads = (each.value for each in coming)
+            for each, number in zip(coming, inputs(row + 1)):  # they arrive while this row is worked on
+                each.value = number
+            query, key = heads[: self._held], heads[self._held :]
             query_scale, key_scale = (1 / maths.sqrt(dot(v, v) + DELTA_EPSILON) for v in (query, key))
-            alpha, beta = (Rows(self.heads).at(table, row)[head] for table in (alphas, betas))
-            faded = [cell.value * maths.exp(rates[head] * maths.softplus(alpha)) for cell in state]
-            error = (x[output + 2 * keys] - dot(faded, key) * key_scale) * maths.sigmoid(beta) * key_scale
+            faded = [cell.value * maths.exp(rate * maths.softplus(alpha)) for cell in state]
+            error = (value - dot(faded, key) * key_scale) * maths.sigmoid(beta) * key_scale
             for cell, old, part in zip(state, faded, key):
                 cell.value = old + part * error
             result = dot([cell.value for cell in state], query) * query_scale * self.key_dim**-0.5

@@ -1,5 +1,7 @@
 """Implements `Sample` with no sort: top-k and top-p find their thresholds bit by bit, on a shrinking list."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tunefork.kernels.gpu.kernel import MOST_THREADS, Kernel, power_above
@@ -10,6 +12,7 @@ from tunefork.lang.simt.builder import Builder
 from tunefork.lang.simt.values import Pointer, Value
 
 _WEIGHT_BITS = 30  # of a float from 0 to 1, whose bits are in the order of its values
+_BATCH = 16  # a group's few threads cover the memory's latency only with many loads each
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class SampleKernel(Kernel):
     def generate(self, k: Builder) -> None:
         row_set(k)
         out, scratch = Rows(1).at(k.output(), k.y), k.output() + k.y * self.scratch_words
-        draws, lists, logits = k.input(), k.input(), Rows(self.vocabulary).at(k.input(), k.y)
+        draws, lists, logits = k.given(), k.given(), Rows(self.vocabulary).at(k.input(), k.y)
         temperature, top_k, top_p, min_p, random = (
             DRAW.get(draws, k.y, name) for name in ("temperature", "top_k", "top_p", "min_p", "random")
         )
@@ -51,12 +54,15 @@ class SampleKernel(Kernel):
     def _copy(self, k: Builder, logits: Pointer, copy: Pointer, lists: Pointer, allowed: Value) -> Value:
         """Says whether any logit is not finite."""
         broken = k.variable(0)
-        with k.share(self.vocabulary) as token:
-            x = k.variable(logits[token])
-            broken.value = maths.is_broken(x.value).pick(k.constant(1), broken.value)
-            with k.when(allowed >= 0), k.when((lists.word(allowed + token // 32) >> token % 32 & 1).equals(0)):
-                x.value = maths.LOWEST
-            copy[token] = x.value
+        with k.share_batches(self.vocabulary, _BATCH) as batch:
+            numbers = [k.variable(logits[token]) for token, _ in batch]
+            for x in numbers:
+                broken.value = maths.is_broken(x.value).pick(k.constant(1), broken.value)
+            with k.when(allowed >= 0):
+                for (token, _), x in zip(batch, numbers):
+                    x.value = ((lists.word(allowed + token // 32) >> token % 32 & 1) > 0).pick(x.value, maths.LOWEST)
+            for (token, _), x in zip(batch, numbers):
+                copy[token] = x.value
         k.barrier(outputs=True)
         return k.max(broken.value) > 0
 
@@ -71,9 +77,9 @@ class SampleKernel(Kernel):
     def _peak(self, k: Builder, logits: Pointer) -> tuple[Value, Value]:
         """The largest logit, and the first token that has it."""
         best, first = k.variable(maths.LOWEST), k.variable(0)
-        with k.share(self.vocabulary) as token:
-            x = logits[token]
-            first.value, best.value = (x > best.value).pick(token, first.value), best.value.max(x)
+        with k.share_batches(self.vocabulary, _BATCH) as batch:
+            for token, x in [(token, logits[token]) for token, _ in batch]:
+                first.value, best.value = (x > best.value).pick(token, first.value), best.value.max(x)
         peak = k.max(best.value)
         return peak, k.reduce(Value.min, best.value.equals(peak).pick(first.value, self.vocabulary))
 
@@ -85,21 +91,28 @@ class _Candidates:
         self._k, self._weights, self._tokens = k, scratch, scratch + vocabulary
         self._end = k.variable(vocabulary)
         self.floor = k.variable(1)  # the bits of the least weight that is still a candidate
-        with k.share(vocabulary) as token:
-            x = self._weights[token]
-            self._weights[token] = (x > maths.LOWEST).pick(maths.exp2(((x - peak) * sharpness).max(-200.0)), 0.0)
-            self._tokens[token] = token
+        self._batch = min(_BATCH, -(-vocabulary // k.threads))
+        with k.share_batches(vocabulary, _BATCH) as batch:
+            for token, x in [(token, self._weights[token]) for token, _ in batch]:
+                self._weights[token] = (x > maths.LOWEST).pick(maths.exp2(((x - peak) * sharpness).max(-200.0)), 0.0)
+                self._tokens[token] = token
+
+    @contextmanager
+    def _own(self) -> Iterator[list[tuple[Value, Value, Value]]]:
+        """A loop over this thread's list, in batches of: the weight's bits, the token, and whether it counts."""
+        with self._k.share_batches(self._end.value, self._batch) as batch:
+            yield [(self._weights.word(place), self._tokens.word(place), counts) for place, counts in batch]
 
     def measure(self, bar: Value, *, counting: bool = False) -> Value:
         """The weight, or the number, of this thread's candidates from `bar` up. It drops those under the floor."""
         k = self._k
         total, kept = k.variable(0.0), k.variable(k.thread)
-        with k.share(self._end.value) as place:
-            bits, token = self._weights.word(place), self._tokens.word(place)
-            with k.when(bits >= self.floor.value):
-                self._weights[kept.value], self._tokens[kept.value] = bits, token
-                kept.value += k.threads
-                total.value += (bits >= bar).pick(k.constant(1.0) if counting else bits.as_float(), 0.0)
+        with self._own() as batch:
+            for bits, token, counts in batch:
+                with k.when(counts & (bits >= self.floor.value)):
+                    self._weights[kept.value], self._tokens[kept.value] = bits, token
+                    kept.value += k.threads
+                    total.value += (bits >= bar).pick(k.constant(1.0) if counting else bits.as_float(), 0.0)
         self._end.value = kept.value
         return total.value
 
@@ -113,13 +126,12 @@ class _Candidates:
 
     def draw(self, random: Value, out: Pointer) -> None:
         """The lists lie end to end, and the thread in whose list the random point falls gives the token."""
-        k, masses, before = self._k, self._k.shared(self._k.threads), self._k.variable(0.0)
-        mass = masses[k.thread] = self.measure(k.constant(0))
-        k.barrier()
-        with k.loop(k.thread) as earlier:
-            before.value += masses[earlier]
-        rest = k.variable(random * k.sum(mass) - before.value)
+        k, mass = self._k, self.measure(self._k.constant(0))
+        before, total = k.running_sum(mass)
+        rest = k.variable(random * total - before)
         with k.when(k.max(((mass > 0.0) & (rest.value >= 0.0)).pick(k.thread, 0)).equals(k.thread)):
-            with k.share(self._end.value) as place, k.when(rest.value >= 0.0):
-                out[0] = self._tokens.word(place)
-                rest.value -= self._weights[place]
+            with self._own() as batch:
+                for bits, token, counts in batch:
+                    with k.when(counts & (rest.value >= 0.0)):
+                        out[0] = token
+                        rest.value -= bits.as_float()

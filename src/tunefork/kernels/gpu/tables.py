@@ -48,7 +48,7 @@ ADJUSTED = Table(0, 0, token=np.int32, divisor=np.float32, bias=np.float32)
 
 def row_set(k: Builder, each: str = "rows") -> Pointer:
     """The next argument. A grid is as large as its class of steps needs, so the groups beyond this one's stop."""
-    rows = k.input()
+    rows = k.given()
     k.stop_if(k.y >= COUNTS.get(rows, 0, each))
     return rows
 

@@ -1,13 +1,13 @@
 """How a GPU reads packed weights. A matrix is its tiles in order, padded to whole strips.
 
-Experts follow each other. A thread decodes one row of a tile, so eight neighbours read 32 adjacent bytes.
+Experts follow each other. A thread decodes one row of a tile, so eight neighbours read 128 adjacent bytes.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tunefork.kernels import formats
-from tunefork.kernels.formats import FORMATS, STRIP, FloatFormat, IntegerFormat, Run
+from tunefork.kernels.formats import FORMATS, STRIP, FloatFormat, Format, IntegerFormat, Run
 from tunefork.kernels.gpu.kernel import Kernel
 from tunefork.kernels.gpu.rows import Rows, unpack
 from tunefork.kernels.gpu.tables import ROW, row_set
@@ -18,11 +18,14 @@ from tunefork.quant.types import TensorType
 
 
 class Block(formats.Block):
-    def __init__(self, k: Builder, start: Pointer, lane: Value) -> None:
-        self._k, self._start, self._lane = k, start, lane
+    def __init__(self, k: Builder, form: Format, start: Pointer, lane: Value) -> None:
+        self._k, self._quads, self._start, self._lane = k, form.quads, start, lane
 
     def _unit(self, offset: int, size: int) -> Value:
         """The word that holds it, shifted down to it."""
+        if (first := self._quads.get(offset)) is not None:
+            index, byte = divmod(offset - first, 4)
+            return (self._start + first * LANES // 4).quad(4 * self._lane)[index] >> 8 * byte
         each = 4 // size
         word = (self._start + offset * LANES // 4).word(self._lane // each)
         return word >> self._lane % each * (8 * size) if each > 1 else word
@@ -63,11 +66,16 @@ class Matrix:
         return -(-self.rows // STRIP)
 
     @property
+    def tile_words(self) -> int:
+        return self.blocks * self.format.block_bytes // 4
+
+    @property
     def strip_bytes(self) -> int:
-        return STRIP // LANES * self.blocks * self.format.block_bytes
+        return STRIP // LANES * 4 * self.tile_words
 
     def block(self, k: Builder, tiles: Pointer, row: Value, index: Index) -> Block:
-        return Block(k, tiles + (row // LANES * self.blocks + index) * (self.format.block_bytes // 4), row % LANES)
+        start = tiles + (row // LANES * self.blocks + index) * (self.format.block_bytes // 4)
+        return Block(k, self.format, start, row % LANES)
 
     def floats(self, block: Block, factor: float = 1) -> Iterator[Value]:
         """The block's weights times a factor, in order, each decoded only when it is asked for."""
@@ -94,7 +102,7 @@ class EmbedKernel(Kernel):
     strips: range
 
     def generate(self, k: Builder) -> None:
-        rows, out, tiles = row_set(k), Rows(self.table.columns).at(k.output(), k.y), k.input()
+        rows, out, tiles = row_set(k), Rows(self.table.columns).at(k.output(), k.y), k.given(by_quads=True)
         row = ROW.get(rows, k.y, "token") - self.strips.start * STRIP
         k.stop_if((row < 0) | (row >= len(self.strips) * STRIP))
         with k.share(self.table.blocks) as index:

@@ -4,7 +4,7 @@ import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property, reduce
+from functools import reduce
 
 from tunefork.lang.simt.dialect import SHARED_BYTES, Array, Source
 from tunefork.lang.simt.target import DIALECTS, Target
@@ -16,20 +16,30 @@ _EACH_BYTE = 0x01010101
 class Builder:
     """Kernels call it `k`. Python loops unroll; `with k.loop(...)` runs at run time.
 
-    All threads of a group must reach each barrier, swap and reduction together.
+    All threads of a group must reach each barrier, swap and reduction together. Where kernels overlap, one runs until
+    it first touches an argument that is not `given`, and there waits for those before it to end.
     """
 
     def __init__(self, name: str, threads: int, target: Target) -> None:
         self._name, self.threads, self.target = name, threads, target
-        self.trace, self._arguments, self._shared = Trace(DIALECTS[target.dialect]), list[Array](), list[Array]()
+        self.trace, self._arguments = Trace(DIALECTS[target.dialect], target.overlap), list[Array]()
         self._numbers: Iterator[int] = itertools.count()
+        self._shared_words, self._most_shared_words = 0, 0
+        self._mailboxes: Pointer | None = None
         self.thread, self.x, self.y = (Value(self.trace, name, "int") for name in ("lid", "gx", "gy"))
+        if target.overlap:
+            self.trace.state(self.trace.spell("let_next_start"))
 
     def finish(self) -> Source:
-        shared = 4 * sum(array.shared_words for array in self._shared)
-        assert shared <= SHARED_BYTES, self._name
-        text = self.trace.dialect.kernel(self._arguments + self._shared, self.threads, "\n".join(self.trace.lines))
-        return Source(self._name, text, self.threads, tuple(array.writable for array in self._arguments), shared)
+        assert 4 * self._most_shared_words <= SHARED_BYTES, self._name
+        self.trace.wait()  # so that a kernel's end stands for the end of all before it
+        shared = [Array("shared_words", shared_words=self._most_shared_words)] if self._most_shared_words else []
+        text = self.trace.dialect.kernel(self._arguments + shared, self.threads, "\n".join(self.trace.lines))
+        return Source(self._name, text, self.threads, tuple(array.writable for array in self._arguments))
+
+    def given(self, *, by_quads: bool = False) -> Pointer:
+        """The next argument, which no kernel writes: a weight, a constant or one of the step's tables."""
+        return self._argument(writable=False, by_quads=by_quads, given=True)
 
     def input(self, *, by_quads: bool = False) -> Pointer:
         """The next argument."""
@@ -41,23 +51,31 @@ class Builder:
 
     def shared(self, words: int) -> Pointer:
         """The group's own memory, which may hold anything at first."""
-        self._shared.append(Array(f"s{len(self._shared)}", shared_words=-(-words // 4) * 4))
-        return Pointer(self.trace, self._shared[-1])
+        start, self._shared_words = self._shared_words, self._shared_words + -(-words // 4) * 4
+        self._most_shared_words = max(self._most_shared_words, self._shared_words)
+        return Pointer(self.trace, Array("shared_words", shared_words=words), offset=start)
 
-    def _argument(self, writable: bool, by_quads: bool = False) -> Pointer:
-        if (number := next(self._numbers)) == len(self._arguments):
-            self._arguments.append(Array(f"a{number}", writable, by_quads))
-        assert self._arguments[number] == Array(f"a{number}", writable, by_quads)
-        return Pointer(self.trace, self._arguments[number])
+    def _argument(self, writable: bool, by_quads: bool = False, given: bool = False) -> Pointer:
+        number = next(self._numbers)
+        array = Array(f"a{number}", writable, by_quads, given)
+        if number == len(self._arguments):
+            self._arguments.append(array)
+        assert self._arguments[number] == array
+        return Pointer(self.trace, array)
 
     @contextmanager
     def part(self, groups: range, arguments: Iterable[int]) -> Iterator[None]:
         """Trace a whole kernel for these groups along x. It asks for its arguments as ever, and gets these."""
-        x = self.x
+        x, self._shared_words, self._mailboxes = self.x, 0, None
         with self.when((x >= groups.start) & (x < groups.stop)):
             self.x, self._numbers = x - groups.start, iter(arguments)
             yield
         self.x = x
+
+    def prefetch(self, start: Pointer, words: int) -> None:
+        """Have the cache fetch them, where kernels overlap: it then does so while this one waits for its inputs."""
+        if self.target.overlap and words >= 4:
+            self.trace.state(self.trace.spell("prefetch", start.array.name, start.index, words // 4 * 16))
 
     def constant(self, number: Operand) -> Value:
         if isinstance(number, Value):
@@ -74,13 +92,15 @@ class Builder:
             yield
 
     def stop_if(self, condition: Value) -> None:
-        self.trace.state(f"if ({condition}) {{ return; }}")
+        with self.when(condition):
+            self.trace.wait()
+            self.trace.state("return;")
 
     @contextmanager
     def loop(self, stop: Index, *, start: Index = 0, step: int = 1) -> Iterator[Value]:
         """Like `for i in range(start, stop, step)`."""
         counter = self.variable(start)
-        with self.trace.block(self.trace.spell("endless")):
+        with self.trace.loop():
             current = counter.value
             self.trace.state(f"if ({current >= stop}) {{ break; }}")
             yield current
@@ -91,6 +111,17 @@ class Builder:
         """A loop whose turns are dealt out over the group's threads."""
         with self.loop(count, start=self.thread, step=self.threads) as index:
             yield index
+
+    @contextmanager
+    def share_batches(self, count: Index, size: int) -> Iterator[list[tuple[Value, Value]]]:
+        """As `share`, with so many turns at once, so that a body can ask for all their words before it needs any.
+
+        Each is an index, and whether it counts. One beyond the end repeats the batch's first.
+        """
+        size = min(size, -(-count // self.threads)) if isinstance(count, int) else size
+        with self.loop(count, start=self.thread, step=size * self.threads) as first:
+            indices = [first + n * self.threads for n in range(size)]
+            yield [((index < count).pick(index, first), index < count) for index in indices]
 
     def barrier(self, *, outputs: bool = False) -> None:
         """What the group wrote to shared memory before it, and to `outputs` too if asked, is seen after it."""
@@ -120,16 +151,21 @@ class Builder:
     def max(self, x: Value, over: int | None = None) -> Value:
         return self.reduce(Value.max, x, over)
 
+    def running_sum(self, x: Value) -> tuple[Value, Value]:
+        """Over the threads before this one, and over all."""
+        before = x.like(0)
+        for bit in range(self.threads.bit_length() - 1):
+            other = self.swap(x, 1 << bit)
+            before, x = ((self.thread & 1 << bit) > 0).pick(before + other, before), x + other
+        return before, x
+
     def _exchange(self, x: Value, threads: Sequence[Value]) -> list[Value]:
-        self._mailboxes[self.thread] = x
+        mailboxes = self._mailboxes = self._mailboxes or self.shared(self.threads)
+        mailboxes[self.thread] = x
         self.barrier()
-        received = [self._mailboxes[n] if x.type == "float" else self._mailboxes.word(n) for n in threads]
+        received = [mailboxes[n] if x.type == "float" else mailboxes.word(n) for n in threads]
         self.barrier()
         return received
-
-    @cached_property
-    def _mailboxes(self) -> Pointer:
-        return self.shared(self.threads)
 
     def look_up(self, table: Sequence[int], nibbles: Value) -> Value:
         """For each byte, which is from 0 to 15, that entry of a table of bytes."""

@@ -14,10 +14,16 @@ __device__ inline float from_half(int bits) {
 }""",
     "to_halves": """
 __device__ inline int to_halves(float low, float high) {
+  int both;
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+#else
   unsigned short a, b;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(a) : "f"(low));
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(b) : "f"(high));
-  return int(a | unsigned(b) << 16);
+  both = int(a | unsigned(b) << 16);
+#endif
+  return both;
 }""",
     "dot4": """
 __device__ inline int dot4(int a, int b, int sum) {
@@ -45,6 +51,26 @@ __device__ inline void multiply(float& c0, float& c1, float& c2, float& c3,
   asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
                "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
                : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+__device__ inline void multiply(int& c0, int& c1, int& c2, int& c3, int a0, int a1, int a2, int a3, int b0, int b1) {
+  asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+               : "+r"(c0), "+r"(c1), "+r"(c2), "+r"(c3) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}""",
+    "subtract_halves": """
+__device__ inline int subtract_halves(int a, int b) {
+  asm("sub.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}""",
+    "scale_halves": """
+__device__ inline int scale_halves(int a, int scale, int offset) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(scale), "r"(offset));
+  return a;
+}""",
+    "prefetch": """
+__device__ inline void prefetch(const int* start, int bytes) {
+  const unsigned long long aligned = (unsigned long long)start & ~15ull;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(aligned), "r"(bytes));
 }""",
 }
 
@@ -59,6 +85,12 @@ class Cuda(Dialect):
         "to_halves": "to_halves({0}, {1})",
         "dot4": "dot4({0}, {1}, {2})",
         "look_up": "look_up({0}, {1}, {2}, {3}, {4})",
+        "permute_bytes": "int(__byte_perm({0}, {1}, {2}))",
+        "subtract_halves": "subtract_halves({0}, {1})",
+        "scale_halves": "scale_halves({0}, {1}, {2})",
+        "prefetch": "prefetch({0} + ({1}), {2});",
+        "let_next_start": 'asm volatile("griddepcontrol.launch_dependents;" :::);',
+        "wait": 'asm volatile("griddepcontrol.wait;" ::: "memory");',
         "shuffle": "__shfl_xor_sync(0xffffffffu, {0}, {1})",
         "barrier": "__syncthreads();",
         "memory_barrier": "__syncthreads();",
@@ -73,7 +105,12 @@ class Cuda(Dialect):
     }
 
     def kernel(self, arrays: Sequence[Array], threads: int, body: str) -> str:
-        arguments = (f"{'const ' * (not a.writable)}int* __restrict__ {a.name}" for a in arrays if not a.shared_words)
+        """Loads through a restricted pointer may move anywhere, even above the wait for what they read."""
+        arguments = (
+            f"{'const ' * (not a.writable)}int* {'__restrict__ ' * a.given}{a.name}"
+            for a in arrays
+            if not a.shared_words
+        )
         return "\n".join(
             [
                 *(text for name, text in _HELPERS.items() if f"{name}(" in body),

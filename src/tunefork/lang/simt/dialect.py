@@ -18,6 +18,7 @@ class Array:
     name: str
     writable: bool = True
     by_quads: bool = False
+    given: bool = False  # whether it holds the same from before a program starts to its end
     shared_words: int = 0
 
 
@@ -29,7 +30,6 @@ class Source:
     text: str
     threads: int
     writable: tuple[bool, ...]  # for each argument
-    shared_bytes: int = 0
 
 
 class Dialect(ABC):

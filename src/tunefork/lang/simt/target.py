@@ -16,3 +16,9 @@ class Target:
     dialect: Literal["wgsl", "cuda", "msl"]
     lanes: int = 32  # so many neighbouring threads are sure to share a subgroup; 1 does without subgroups
     matrix_units: bool = False
+    overlap: bool = False  # whether a kernel may start while those before it run
+
+    @property
+    def fragments(self) -> bool:
+        """Whether kernels can fill the matrix units' operands themselves, in registers."""
+        return self.matrix_units and self.dialect == "cuda"

@@ -13,15 +13,24 @@ from tunefork.lang.simt.dialect import Array, Dialect, Type
 class Trace:
     """The statements of a kernel's body."""
 
-    def __init__(self, dialect: Dialect) -> None:
+    def __init__(self, dialect: Dialect, overlap: bool) -> None:
         self.dialect, self.lines = dialect, list[str]()
         self._known: list[dict[str, Value]] = [{}]  # pure expressions, for each open block
+        self._waited = [not overlap]  # for each open block
+        self._loops: list[tuple[int, int]] = []  # each open one's first line, and the block that it is in
 
     def spell(self, form: str, *operands: object) -> str:
         return self.dialect.forms[form].format(*operands)
 
     def state(self, statement: str) -> None:
         self.lines.append("  " * len(self._known) + statement)
+
+    def wait(self) -> None:
+        """For the kernels before this one, unless that is done. Within loops, it goes before the outermost."""
+        if not any(self._waited):
+            line, block = self._loops[0] if self._loops else (len(self.lines), len(self._waited) - 1)
+            self.lines.insert(line, "  " * (block + 1) + self.spell("wait"))
+            self._waited[block] = True
 
     def new_name(self) -> str:
         """For the next statement."""
@@ -52,9 +61,18 @@ class Trace:
     def block(self, head: str) -> Iterator[None]:
         self.state(head + " {")
         self._known.append({})
+        self._waited.append(False)
         yield
         self._known.pop()
+        self._waited.pop()
         self.state("}")
+
+    @contextmanager
+    def loop(self) -> Iterator[None]:
+        self._loops.append((len(self.lines), len(self._waited) - 1))
+        with self.block(self.spell("endless")):
+            yield
+        self._loops.pop()
 
 
 class Value:
@@ -235,8 +253,14 @@ class Pointer:
     def index(self) -> str:
         return f"{self._base} + {self._offset}"
 
+    def _reach(self, words: Index) -> tuple[str, str]:
+        """The array's name and the index, once it is safe to go there."""
+        if not (self.array.given or self.array.shared_words):
+            self.trace.wait()
+        return self.array.name, (self + words).index
+
     def word(self, words: Index = 0) -> Value:
-        at, name = (self + words).index, self.array.name
+        name, at = self._reach(words)
         if self.array.writable:
             return self.trace.declare("constant", "int", f"{name}[{at}]")
         return self.trace.pure(
@@ -250,9 +274,10 @@ class Pointer:
     def quad(self, words: Index = 0) -> list[Value]:
         """Four words from a multiple of four."""
         assert self.array.by_quads
-        quad = self.trace.pure("quad", self.trace.spell("load_quad", self.array.name, (self + words).index))
+        quad = self.trace.pure("quad", self.trace.spell("load_quad", *self._reach(words)))
         return [Value(self.trace, f"{quad}.{part}", "int") for part in "xyzw"]
 
     def __setitem__(self, words: Index, value: Value) -> None:
         assert self.array.writable
-        self.trace.state(f"{self.array.name}[{(self + words).index}] = {value.as_int()};")
+        name, at = self._reach(words)
+        self.trace.state(f"{name}[{at}] = {value.as_int()};")
