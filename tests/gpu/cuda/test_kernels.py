@@ -4,6 +4,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from gpu import emulator
@@ -69,17 +70,10 @@ def test_conformance_fails_without_a_barrier(host_team, name, kernel, barrier):
     ],
 )
 def test_other_knobs_conform(host_team, name, knobs):
-    class Everywhere(dict):
-        def get(self, key, default):
-            return knobs
-
-    usual, driver = (
-        sources_of([CASES[name]], TARGET, host_team),
-        EmulatedDriver(TARGET, lambda s: ran.append(s) or s.text),
-    )
-    ran = []
-    assert checks.fault(CASES[name], driver, host_team, Everywhere()) is None
-    assert set(ran) - set(usual)
+    ran, for_any_kernel = [], SimpleNamespace(get=lambda key, default: knobs)
+    driver = EmulatedDriver(TARGET, lambda source: ran.append(source) or source.text)
+    assert checks.fault(CASES[name], driver, host_team, for_any_kernel) is None
+    assert set(ran) - set(sources_of([CASES[name]], TARGET, host_team))
 
 
 @pytest.fixture(scope="module")
