@@ -3,7 +3,7 @@
 A tile is eight rows, one to a lane, and is a sequence of blocks. A packed block has the fields of the GGUF block, in
 the same order and size, with the eight rows interleaved unit by unit. So the bytes that GGUF keeps at offset n are at
 8 n, and a decoder is the format's own definition, run on eight rows at once. For GPUs, where a row is a thread's, most
-units are 16 bytes: see `Format.quads`.
+units are 16 bytes: see `Format.quads`. Only codes of 3, 5 and 6 bits are rearranged: see `odd_codes`.
 """
 
 from abc import ABC, abstractmethod
@@ -13,6 +13,7 @@ from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any, TypeAlias
 
+from tunefork.kernels.odd_codes import FIVE_BITS, SIX_BITS, THREE_BITS
 from tunefork.lang.values import LANES
 from tunefork.platform.memory import Bytes
 from tunefork.quant import grids, types
@@ -30,7 +31,7 @@ _EACH_BYTE = 0x01010101
 class Field:
     length: int
     unit: int
-    shuffle: Callable[[Value], Value] = lambda unit: unit  # rearranges a unit's bits as it is packed
+    shuffle: Callable[[list[Value]], list[Value]] = list  # rearranges the bits of its units as they are packed
 
 
 class Block(ABC):
@@ -120,20 +121,23 @@ def _q4_1(block: Block) -> Iterator[Run]:
     yield Run(partial(_nibbles, block, 4), block.half(0), block.half(2))
 
 
-def _bits_by_quad(word: Value) -> Value:
-    """Move the bit of column 4 n + i to bit n of byte i, where one shift lines it up with its nibble."""
-    spread = word.like(0)
-    for quad in range(8):
-        spread |= ((word >> 4 * quad & 15) * 0x00204081 & _EACH_BYTE) << quad
-    return spread
+def _bits(word: Value, first: int, count: int, to: int = 0) -> Value:
+    """As `Block.bits`, for the words of a GGUF block that is being packed."""
+    return (word >> first & ((1 << count) - 1) * _EACH_BYTE) << to
+
+
+def _pack_q5(words: list[Value]) -> list[Value]:
+    """GGUF has the fifth bits of all columns in the first word."""
+    fifths = (((words[0] >> 4 * quad & 15) * 0x00204081 & _EACH_BYTE) << 4 for quad in range(8))
+    return FIVE_BITS.pack([_bits(words[1 + quad % 4], quad // 4 * 4, 4) | fifth for quad, fifth in enumerate(fifths)])
 
 
 def _q5_0(block: Block) -> Iterator[Run]:
-    yield Run(lambda quad: _nibbles(block, 6, quad) | block.bits(2, quad, 1, to=4), block.half(0))
+    yield Run(partial(FIVE_BITS.quad, block.word, 2), block.half(0))
 
 
 def _q5_1(block: Block) -> Iterator[Run]:
-    yield Run(lambda quad: _nibbles(block, 8, quad) | block.bits(4, quad, 1, to=4), block.half(0), block.half(2))
+    yield Run(partial(FIVE_BITS.quad, block.word, 4), block.half(0), block.half(2))
 
 
 def _q8_0(block: Block) -> Iterator[Run]:
@@ -152,9 +156,14 @@ def _q2_k(block: Block) -> Iterator[Run]:
         yield Run(partial(_crumbs, block, 16, run), (both & 15).to_float() * scale, (both >> 4).to_float() * minimum)
 
 
+def _pack_q3_k(words: list[Value]) -> list[Value]:
+    lows = (_bits(words[8 + quad // 32 * 8 + quad % 8], quad % 32 // 8 * 2, 2) for quad in range(64))
+    return THREE_BITS.pack([low | _bits(words[quad % 8], quad // 8, 1, to=2) for quad, low in enumerate(lows)])
+
+
 def _q3_k(block: Block) -> Iterator[Run]:
     def codes(run: int, quad: int) -> Value:
-        return _crumbs(block, 32, run, quad) | block.bits(run % 2 * 16 + 4 * quad, run // 2, 1, to=2)
+        return THREE_BITS.quad(block.word, 0, 4 * run + quad)
 
     scale = block.half(108)
     for run in range(16):
@@ -179,18 +188,26 @@ def _q4_k(block: Block) -> Iterator[Run]:
     return _k_runs(block, lambda run, quad: block.bits(16 + run // 2 * 32 + 4 * quad, run % 2 * 4, 4))
 
 
-def _q5_k(block: Block) -> Iterator[Run]:
-    def codes(run: int, quad: int) -> Value:
-        return block.bits(48 + run // 2 * 32 + 4 * quad, run % 2 * 4, 4) | block.bits(16 + 4 * quad, run, 1, to=4)
+def _pack_q5_k(words: list[Value]) -> list[Value]:
+    lows = (_bits(words[8 + quad // 16 * 8 + quad % 8], quad // 8 % 2 * 4, 4) for quad in range(64))
+    return FIVE_BITS.pack([low | _bits(words[quad % 8], quad // 8, 1, to=4) for quad, low in enumerate(lows)])
 
-    return _k_runs(block, codes)
+
+def _q5_k(block: Block) -> Iterator[Run]:
+    return _k_runs(block, lambda run, quad: FIVE_BITS.quad(block.word, 16, 8 * run + quad))
+
+
+def _pack_q6_k(words: list[Value]) -> list[Value]:
+    def codes(half: int, quad: int) -> Value:
+        low = _bits(words[16 * half + quad % 16], quad // 16 * 4, 4)
+        return low | _bits(words[32 + 8 * half + quad % 8], quad // 8 * 2, 2, to=4)
+
+    return SIX_BITS.pack([codes(half, quad) for half in range(2) for quad in range(32)])
 
 
 def _q6_k(block: Block) -> Iterator[Run]:
     def codes(run: int, quad: int) -> Value:
-        half, column = divmod(16 * run + 4 * quad, 128)
-        low = block.bits(64 * half + column % 64, column // 64 * 4, 4)
-        return low | block.bits(128 + 32 * half + column % 32, column // 32 * 2, 2, to=4)
+        return SIX_BITS.quad(block.word, 0, 4 * run + quad)
 
     scale = block.half(208)
     for run in range(16):
@@ -227,7 +244,7 @@ def _mxfp4(block: Block) -> Iterator[Run]:
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _FP4_LEVELS = tuple(12 + sign * level for sign in (1, -1) for level in (0, 1, 2, 3, 4, 6, 8, 12))  # doubled, from -12
 
-_HALF, _HALVES, _FIFTH_BITS = Field(2, 2), Field(4, 2), Field(4, 4, _bits_by_quad)
+_HALF, _HALVES, _Q5 = Field(2, 2), Field(4, 2), Field(20, 4, _pack_q5)
 
 FORMATS: dict[TensorType, FloatFormat | IntegerFormat] = {
     types.F32: FloatFormat(1, (Field(4, 4),), lambda block: block.word(0).as_float()),
@@ -235,14 +252,18 @@ FORMATS: dict[TensorType, FloatFormat | IntegerFormat] = {
     types.BF16: FloatFormat(1, (_HALF,), lambda block: (block.short(0) << 16).as_float()),
     types.Q4_0: IntegerFormat(32, (_HALF, Field(16, 4)), _q4_0, largest=15, zero=8),
     types.Q4_1: IntegerFormat(32, (_HALVES, Field(16, 4)), _q4_1, largest=15, has_offset=True),
-    types.Q5_0: IntegerFormat(32, (_HALF, _FIFTH_BITS, Field(16, 4)), _q5_0, largest=31, zero=16),
+    types.Q5_0: IntegerFormat(32, (_HALF, _Q5), _q5_0, largest=31, zero=16),
     types.Q8_0: IntegerFormat(32, (_HALF, Field(32, 4)), _q8_0, largest=128, signed=True),
     types.Q4_K: IntegerFormat(256, (_HALVES, Field(140, 4)), _q4_k, largest=15, has_offset=True),
-    types.Q5_K: IntegerFormat(256, (_HALVES, Field(172, 4)), _q5_k, largest=31, has_offset=True),
-    types.Q6_K: IntegerFormat(256, (Field(192, 4), Field(16, 1), _HALF), _q6_k, largest=63, zero=32, run=16),
-    types.Q5_1: IntegerFormat(32, (_HALVES, _FIFTH_BITS, Field(16, 4)), _q5_1, largest=31, has_offset=True),
+    types.Q5_K: IntegerFormat(
+        256, (_HALVES, Field(12, 4), Field(160, 4, _pack_q5_k)), _q5_k, largest=31, has_offset=True
+    ),
+    types.Q6_K: IntegerFormat(
+        256, (Field(192, 4, _pack_q6_k), Field(16, 1), _HALF), _q6_k, largest=63, zero=32, run=16
+    ),
+    types.Q5_1: IntegerFormat(32, (_HALVES, _Q5), _q5_1, largest=31, has_offset=True),
     types.Q2_K: IntegerFormat(256, (Field(16, 1), Field(64, 4), _HALVES), _q2_k, largest=3, has_offset=True, run=16),
-    types.Q3_K: IntegerFormat(256, (Field(96, 4), Field(12, 1), _HALF), _q3_k, largest=7, zero=4, run=16),
+    types.Q3_K: IntegerFormat(256, (Field(96, 4, _pack_q3_k), Field(12, 1), _HALF), _q3_k, largest=7, zero=4, run=16),
     types.IQ3_S: IntegerFormat(
         256, (_HALF, Field(4, 1), Field(128, 4)), _iq3_s, largest=15, zero=7.5, expand=grids.expand_iq3_s
     ),

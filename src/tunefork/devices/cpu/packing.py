@@ -15,7 +15,7 @@ import numpy as np
 
 from tunefork import home
 from tunefork.devices.cpu.team import Record, Team
-from tunefork.kernels import formats
+from tunefork.kernels import formats, odd_codes
 from tunefork.kernels.cpu import pack
 from tunefork.kernels.cpu.formats import MEMORY_PAGE, PLANES, Matrix
 from tunefork.kernels.cpu.rows import row_stride
@@ -32,6 +32,7 @@ from tunefork.quant.types import dequantize
 from tunefork.weights.checkpoint import Checkpoint
 
 _VERSION = 1
+_LAYOUT_SOURCES = formats, odd_codes, Matrix, pack, grids
 _SLAB_BYTES = 8 << 20  # packed at a time, so that a matrix is never held twice
 _CACHED_BYTES = 64 << 20  # packed between two sweeps of the OS's cache
 _DISK_RESERVE = 256 << 20
@@ -121,9 +122,7 @@ def packed_file(
     """
     weights = sorted((weight for weight in plan.weights if weight.drafter == drafter), key=plan.tables.__contains__)
     path, (offsets, size) = home.packed_copy(checkpoint.paths[0], drafter=drafter), _layout(weights)
-    content = _digest(
-        checkpoint.identity, offsets, *(Path(inspect.getfile(m)).read_bytes() for m in (formats, Matrix, pack, grids))
-    )
+    content = _digest(checkpoint.identity, offsets, *(Path(inspect.getfile(m)).read_bytes() for m in _LAYOUT_SOURCES))
     with home.locked(path):
         if not path.exists() or home.read_json(path.with_suffix(".json"), _VERSION) != _manifest(path, content):
             files.remove(path)

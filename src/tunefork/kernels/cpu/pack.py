@@ -27,10 +27,11 @@ class PackKernel(Kernel):
             target = tiles + (k.item * blocks + block) * (LANES * size)
             start, quads = 0, FORMATS[self.type].quads if self.by_quads else {}
             for field in FORMATS[self.type].fields:
-                for offset in range(start, start + field.length, field.unit):
-                    unit = source.load({1: I8, 2: I16, 4: I32}[field.unit], offset)
+                offsets = range(start, start + field.length, field.unit)
+                units = [source.load({1: I8, 2: I16, 4: I32}[field.unit], offset) for offset in offsets]
+                for offset, unit in zip(offsets, field.shuffle(units), strict=True):
                     first, length = (quads[offset], 16) if offset in quads else (offset, field.unit)
-                    target.store(field.shuffle(unit), lane * length + (first * LANES + offset - first))
+                    target.store(unit, lane * length + (first * LANES + offset - first))
                 start += field.length
 
 
