@@ -64,7 +64,9 @@ def test_every_matmul_variant(kind, row_class, host_team):
 def test_tiles_of_three_rows(kind, host_team):
     op, kernel = product(kind, 45, odd_columns(kind)), MatMulKernel(kind, 45, odd_columns(kind), 6).on(host_team.target)
     for tiles in kernel.space["tiles"]:
-        choices = {kernel.key: {"tiles": tiles, "rows": 3, "one_sweep": tiles % 2}}
+        order = {"one_sweep": tiles % 2, "panel": 256 * (tiles == 4)}
+        choices = {kernel.key: {"tiles": tiles, "rows": 3} | (order if kind.quantized else {})}
+        assert kernel.tuned(choices[kernel.key])
         assert np.array_equal(run(op, host_team, [5, 6], choices=choices), run(op, host_team, [11]))
 
 

@@ -76,7 +76,7 @@ class Call:
         """The untuned kernel for steps of this shape."""
         if isinstance(self.kernel, MatMulKernel):
             rows = self.rows(shape)
-            if isinstance(self.op, nodes.Experts) and rows < MOST_ROWS:  # few rows seldom meet at an expert
+            if isinstance(self.op, nodes.Experts):  # only so many rows meet at one
                 rows = row_class(rows * self.op.route.active / self.op.route.logits.width)
             return replace(self.kernel, row_class=rows).with_defaults()
         if isinstance(self.kernel, AttentionKernel):

@@ -36,7 +36,7 @@ def row_class(rows: float) -> int:
 class MatMulKernel(Kernel):
     """An item is a strip of outputs, for a group of rows. Its sums gather in scratch, and then are finished.
 
-    A few rows are bound by memory, and decode the weights in registers as they stream past. Many rows are bound by
+    A few rows are bound by memory, and decode the weights in registers as they stream past. More rows are bound by
     arithmetic, and first decode a panel of the strip into scratch, once for all of them.
     """
 
@@ -66,12 +66,16 @@ class MatMulKernel(Kernel):
         (tiles, rows), paired = self.chip.busiest_tile, int("paired" in self.space and self.row_class > 2)
         if self.row_class == MOST_ROWS and self.type.quantized:
             return replace(self, tiles=tiles, rows=rows, panel=512, paired=paired)
+        if self.row_class == MOST_ROWS:  # a float sum needs no second register
+            return replace(self, tiles=tiles, rows=max(rows, 6), ahead=512, paired=paired)
         if self.row_class == 1:  # on Arm, the scales of several long blocks do not fit in registers
             tiles = 1 if self.type.block > BLOCK and self.chip.left_bytes == "signed" else PLANES
         rows = max(count for count in self._few_rows if count <= rows)
         if paired and rows % 2:  # an odd count has no pairs
             tiles, rows = tiles // 2, rows * 2
-        one_sweep = int(self.row_class > 2 and self.type.block == BLOCK)
+        if self.row_class > 2 and self.type.block > BLOCK:  # several long blocks do not fit in registers
+            return replace(self, tiles=tiles, rows=rows, panel=256, ahead=2048, paired=paired)
+        one_sweep = int(self.row_class > 2 and self.type.quantized)
         return replace(self, tiles=tiles, rows=rows, ahead=512, one_sweep=one_sweep, paired=paired)
 
     @property
@@ -82,7 +86,7 @@ class MatMulKernel(Kernel):
         pairing = {"paired": (0, 1)} if can_pair else {}
         if many and self.type.quantized:
             return {"tiles": (1, 2, 4), "rows": rows, "panel": (256, 512, 1024, 2048), **pairing}
-        order = {"one_sweep": (0, 1)} if 2 < self.row_class < MOST_ROWS else {}
+        order = {"panel": (0, 256, 512), "one_sweep": (0, 1)} if self.row_class > 2 and self.type.quantized else {}
         return {"tiles": (1, 2, 4), "rows": rows, "ahead": (0, 256, 512, 1024, 2048), **order, **pairing}
 
     @property
@@ -136,7 +140,9 @@ class MatMulKernel(Kernel):
             bias = k.table.follow(8 * (6 + index)) + expert * (4 * self.outputs) if self.biased else None
             with k.loop(count) as row:
                 store_block(k, sums, row, load_block(bias, block) if bias else [k.floats()] * PLANES, False)
-            if self.panel and isinstance(form, IntegerFormat):
+            if isinstance(form, FloatFormat):
+                self._of_floats(k, form, strip, x, count, sums)
+            elif self.panel:
                 self._by_panels(k, form, strip, x, count, sums)
             else:
                 self._in_registers(k, form, strip, x, count, sums)
@@ -149,34 +155,45 @@ class MatMulKernel(Kernel):
                 y = [a + b for a, b in zip(load_block(residual + (first + row) * row_stride(self.outputs), block), y)]
             store_block(k, out + (first + row) * row_stride(self.outputs, self.quantize), block, y, self.quantize)
 
+    def _of_floats(
+        self, k: Builder, form: FloatFormat, strip: Pointer, x: Pointer, count: Value, sums: Pointer
+    ) -> None:
+        """A register tile runs through all columns. Only the first rows wait for the weights to come from memory."""
+        step, plane_bytes = max(n for n in (1, 2, 4, 8) if self.columns % n == 0), self.matrix.plane_bytes
+        with k.loop(count, step=self.rows) as row, k.loop(PLANES, step=self.tiles) as plane:
+            with _held(k, self._cells(k, sums, row, plane), k.chip.most_sums) as totals:
+                with k.loop(self.columns, step=step) as first:
+                    for column in range(step):
+                        start = strip + plane * plane_bytes + first * form.block_bytes + column * form.block_bytes
+                        tiles = [start + n * plane_bytes for n in range(self.tiles)]
+                        ahead = 0 if column * form.block_bytes % LINE else self.ahead
+                        inputs = self._inputs(x + first * 4 + 4 * column, row)
+                        products.accumulate(k, form, tiles, inputs, totals, ahead, self._pairs(k))
+
     def _in_registers(
-        self, k: Builder, form: FloatFormat | IntegerFormat, strip: Pointer, x: Pointer, count: Value, sums: Pointer
+        self, k: Builder, form: IntegerFormat, strip: Pointer, x: Pointer, count: Value, sums: Pointer
     ) -> None:
         """Block by block through all planes, whatever the register tile, so that all their streams keep flowing."""
-        step = 1 if self.type.quantized else max(n for n in (1, 2, 4, 8) if self.columns % n == 0)
-        blocks = self.columns // form.columns
+        blocks, plane_bytes = self.columns // form.columns, self.matrix.plane_bytes
 
-        def multiply(first: Value, row: Value, plane: Index, ahead: int) -> None:
-            start = strip + first * form.block_bytes + plane * self.matrix.plane_bytes
-            with _held(k, self._cells(k, sums, row, plane), self.type.quantized) as totals:
-                for block in range(step):
-                    offsets = (block * form.block_bytes + n * self.matrix.plane_bytes for n in range(self.tiles))
-                    tiles = [k.chip.anchor(start + offset) for offset in offsets]
-                    inputs = self._inputs(x + (first + block) * products.input_bytes(form), row)
-                    distance = 0 if block * form.block_bytes % LINE else ahead
-                    products.accumulate(k, form, tiles, inputs, totals, distance, self._pairs(k))
+        def multiply(block: Value, row: Value, plane: Value, ahead: int) -> None:
+            start = strip + block * form.block_bytes + plane * plane_bytes
+            with _held(k, self._cells(k, sums, row, plane), k.chip.most_sums // 3) as totals:
+                tiles = [k.chip.anchor(start + n * plane_bytes) for n in range(self.tiles)]
+                inputs = self._inputs(x + block * products.input_bytes(form), row)
+                products.accumulate(k, form, tiles, inputs, totals, ahead, self._pairs(k))
 
         if not self.one_sweep:
-            with k.loop(count, step=self.rows) as row, k.loop(blocks, step=step) as first:
+            with k.loop(count, step=self.rows) as row, k.loop(blocks) as block:
                 with k.loop(PLANES, step=self.tiles) as plane:
-                    multiply(first, row, plane, self.ahead)
+                    multiply(block, row, plane, self.ahead)
             return
-        with k.loop(blocks, step=step) as first, k.loop(PLANES, step=self.tiles) as plane:
+        with k.loop(blocks) as block, k.loop(PLANES, step=self.tiles) as plane:
             for n in range(self.tiles if self.ahead else 0):
-                later = (first + step) * form.block_bytes + (plane + n) * self.matrix.plane_bytes + self.ahead
-                k.prefetch(strip + later, step * form.block_bytes)
+                later = (block + 1) * form.block_bytes + (plane + n) * plane_bytes + self.ahead
+                k.prefetch(strip + later, form.block_bytes)
             with k.loop(count, step=self.rows) as row:
-                multiply(first, row, plane, 0)
+                multiply(block, row, plane, 0)
 
     def _by_panels(
         self, k: Builder, form: IntegerFormat, strip: Pointer, x: Pointer, count: Value, sums: Pointer
@@ -184,9 +201,19 @@ class MatMulKernel(Kernel):
         woven, tile_step = (PLANES, VECTOR) if self._pairs(k) == "tiles" else (1, self._staged_tile_bytes)
         staged, panel, matrix = products.staged(form, woven), k.scratch + 2 * _SUMS_BYTES, self.matrix
         blocks, per_panel, growth = self.columns // form.columns, self.panel // form.columns, form.columns // BLOCK
-        # The next strip arrives a few lines at a time, and all of it during a step of half the most rows.
+        # Weights arrive a few lines at a time: for few rows the next panel's, spread over this one's arithmetic, and
+        # for many the next strip's, all of it during a step of half the most rows.
+        few, fetched = self.row_class < MOST_ROWS, k.variable(0)
+        turns = PLANES // self.tiles * growth  # that a block of weights lasts, for each register tile of rows
+        burst = round_up(form.block_bytes * self.rows // (turns * self.row_class), LINE)
+        pace = (k.index(form.block_bytes) // ((count + self.rows - 1) // self.rows * turns) + 1).min(burst)
         share = round_up(per_panel * form.block_bytes * self.rows // (MOST_ROWS // 2), LINE)
-        fetched = k.variable(0)
+
+        def fetch(distance: int, size: int, step: Index) -> None:
+            for plane in range(PLANES):
+                k.prefetch(strip + (plane * matrix.plane_bytes + distance) + fetched.value, size)
+            fetched.value = (fetched.value + step).min(matrix.tile_bytes)
+
         with k.loop(blocks, step=per_panel) as first:
             length = (blocks - first).min(per_panel)
             with k.loop(PLANES) as plane, k.loop(length) as block:
@@ -194,15 +221,17 @@ class MatMulKernel(Kernel):
                 target = panel + plane * tile_step + block * (growth * staged.block_bytes)
                 products.stage(k, form, source, target, woven)
             with k.loop(count, step=self.rows) as row:
-                for index in range(PLANES):
-                    k.prefetch(strip + (index * matrix.plane_bytes + matrix.tile_bytes) + fetched.value, share)
-                fetched.value = (fetched.value + share).min(matrix.tile_bytes)
+                if not few:
+                    fetch(matrix.tile_bytes, share, share)
                 with k.loop(PLANES, step=self.tiles) as plane, k.loop(length * growth) as block:
                     start = panel + plane * tile_step + block * staged.block_bytes
                     tiles = [start + n * tile_step for n in range(self.tiles)]
                     columns = x + (first * growth + block) * products.input_bytes(staged)
-                    for following in self._inputs(columns, row + self.rows):
-                        k.prefetch(following, LINE)
+                    if few:
+                        fetch(per_panel * form.block_bytes + self.ahead, burst, pace)
+                    else:
+                        for following in self._inputs(columns, row + self.rows):
+                            k.prefetch(following, LINE)
                     inputs, cells = self._inputs(columns, row), self._cells(k, sums, row, plane)
                     products.accumulate(k, staged, tiles, inputs, cells, pairs=self._pairs(k))
 
@@ -221,9 +250,8 @@ class MatMulKernel(Kernel):
 
 
 @contextmanager
-def _held(k: Builder, cells: list[list[Cell]], quantized: bool) -> Iterator[products.Sums]:
-    """The cells' values in registers for the length of the block, if there are few enough."""
-    most = k.chip.most_sums // (1 if k.chip.accumulates and not quantized else 3)
+def _held(k: Builder, cells: list[list[Cell]], most: int) -> Iterator[products.Sums]:
+    """The cells' values in registers for the length of the block, if there are no more than `most`."""
     if len(cells) * len(cells[0]) > most:
         yield cells
         return
