@@ -19,7 +19,27 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--chip", choices=chips.NAMES, help="run tests/kernels on this emulated chip, not on the host")
-    parser.addoption("--thorough", action="store_true", help="compile every GPU kernel with every real compiler")
+    parser.addoption("--thorough", action="store_true", help="run every combination, and every real GPU compiler")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "usually(when): without --thorough, only for parameters that `when` accepts")
+
+
+def pytest_collection_modifyitems(config, items):
+    def usual(item):
+        return all(mark.kwargs["when"](**item.callspec.params) for mark in item.iter_markers("usually"))
+
+    if not config.getoption("thorough"):
+        config.hook.pytest_deselected(items=[item for item in items if not usual(item)])
+        items[:] = filter(usual, items)
+
+
+@pytest.fixture(scope="session")
+def share(pytestconfig):
+    """`share(cases, turn, turns)` deals cases out among tests that take turns. With --thorough, each gets all."""
+    thorough = pytestconfig.getoption("thorough")
+    return lambda cases, turn, turns: list(cases) if thorough else list(cases)[turn % turns :: turns]
 
 
 def pytest_collection_finish():

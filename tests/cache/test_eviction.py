@@ -35,9 +35,9 @@ def computed(trace, kind, capacity):
     return total
 
 
-def recomputed(name, seeds):
+def recomputed(name, seeds, capacities=CAPACITIES):
     """Beyond what a cache without bounds computes. By capacity: LRU's, and ours."""
-    totals = {capacity: [0, 0] for capacity in CAPACITIES}
+    totals = {capacity: [0, 0] for capacity in capacities}
     for seed in seeds:
         fitting = (turn for turn in turns(name, seed) if len(turn.prompt) < 20_000)  # a longer one would be refused
         trace = [turn._replace(prompt=array("i", turn.prompt)) for turn in fitting]
@@ -51,8 +51,8 @@ def recomputed(name, seeds):
 @pytest.mark.parametrize(
     ("name", "most"), [("pipeline", 0.9), ("tool_loops", 0.9), ("subagents", 0.9), ("no_pattern", 1.05)]
 )
-def test_eviction_beats_lru_where_there_is_a_pattern(name, most):
-    lru, ours = map(sum, zip(*recomputed(name, [0]).values()))
+def test_eviction_beats_lru_where_there_is_a_pattern(name, most, share):
+    lru, ours = map(sum, zip(*recomputed(name, [0], share(CAPACITIES, list(TRACES).index(name) + 1, 2)).values()))
     assert 0 < ours < most * lru
 
 

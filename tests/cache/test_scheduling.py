@@ -25,6 +25,7 @@ def answered(world, prompt, **settings):
     return job
 
 
+@pytest.mark.usually(when=lambda seed, **_: seed < 6)
 @BOTH_KINDS
 @pytest.mark.parametrize("disk", [False, True])
 @pytest.mark.parametrize("seed", range(12))

@@ -68,6 +68,7 @@ MODELS = [
     "lfm2moe:q4_0 k8v4",
     "gpt-oss-mxfp4:q8_0 k8v4",
 ]
+MECHANISMS = ("llama:f16", "llama3:", "qwen35moe:", "gemma4e:")  # floats, codes, experts with a delta net, and windows
 
 
 @pytest.fixture(scope="module", params=MODELS)
@@ -84,16 +85,19 @@ def expected(model):
     return logits
 
 
+@pytest.mark.usually(when=lambda model, threads: (threads == 3) == (MODELS.index(model) % 2 == 0))
 @pytest.mark.parametrize("threads", [3, 2 * os.cpu_count() + 3])  # the other tests have 2
 def test_threads(model, expected, threads):
     assert np.array_equal(model.logits(threads, (256, 1, 1, 9)), expected)
 
 
+@pytest.mark.usually(when=lambda model, chunks: model.startswith(MECHANISMS) or chunks[0] in (1, 7, 255))
 @pytest.mark.parametrize("chunks", [(1,), (2,), (7,), (16,), (33,), (255, 3, 17)], ids=str)
 def test_chunks(model, expected, chunks):
     assert np.array_equal(model.logits(chunks=chunks), expected)
 
 
+@pytest.mark.usually(when=lambda model: model.startswith(MECHANISMS))
 def test_tuned_knobs(model, expected):
     """Knobs are drawn by the kernel's key, so a shape that models have in common is compiled once."""
     kernels = [problem.kernel for problem in find_problems(model.plan, model.codec)]
@@ -144,6 +148,7 @@ def test_decoding_sequences_that_read_shared_spans_together(model, expected, hos
     assert np.array_equal(executor.output("logits"), expected[[700, 1030, 1031, 1026]])
 
 
+@pytest.mark.usually(when=lambda model, **_: model.startswith(MECHANISMS))
 @pytest.mark.parametrize(
     "segment",
     [

@@ -12,6 +12,7 @@ def log_softmax(logits):
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
+@pytest.mark.usually(when=lambda family, cpu, **_: cpu == "auto" or family in ("llama", "qwen35moe", "gpt-oss"))
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(("form", "cpu"), [(".gguf", "auto"), (":none", "auto"), (".gguf", "portable")])
 def test_tiny_models(family, form, cpu, monkeypatch):

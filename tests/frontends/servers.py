@@ -15,16 +15,9 @@ ENDLESS = {"prompt": "Hi", "ignore_eos": True}
 
 
 def command(*options, model=LLAMA):
-    return [
-        *TUNEFORK,
-        "serve",
-        *([str(model)] if model else []),
-        "--draft",
-        "off",
-        "--context",
-        "4000000",
-        *map(str, options),
-    ]
+    """On one thread, since a second would only spin beside so small a model."""
+    usual = ["--draft", "off", "--context", "4000000", "--threads", "1"]
+    return [*TUNEFORK, "serve", *([str(model)] if model else []), *usual, *map(str, options)]
 
 
 @contextmanager

@@ -242,15 +242,21 @@ def failed_parse_not_empty(case):
 
 @check
 def disconnect_in_prefill(case):
+    """Half of the prompt, with the engine slowed while it is given up: that takes as long, and less work."""
+
     def running():
         return case.http.get("/status").json()["engine"]["sessions"]["running"]
 
+    (message,) = case.body["messages"]
+    message["content"] = message["content"][: len(message["content"]) // 2]
+    case.http.put("/power", json={"percent": 25})
     with case.http.stream("POST", case.route, json=case.body):
         until(running)
     until(lambda: not running())
     with suppress(httpx.ReadTimeout):
         case.http.post(case.route, json=case.body | {"stream": False}, timeout=0.3)
     until(lambda: not running())
+    case.http.put("/power", json={"percent": 100})
     usage = case.whole(max_tokens=8)["usage"]
     assert 0 < usage["prompt_tokens_details"]["cached_tokens"] < usage["prompt_tokens"] - 1
 
@@ -261,20 +267,21 @@ def http():
         resolve_model("smollm2-135m")
     except tunefork.DownloadError as error:
         pytest.skip(str(error))
-    with serving("--context", 8192, "--threads", 1, model="smollm2-135m") as (_, http):
+    with serving("--context", 8192, model="smollm2-135m") as (_, http):
         yield http
 
 
-def test_every_case_and_forced_calls_over_varied_schemas(http):
+def test_every_case_and_forced_calls_over_varied_schemas(http, share):
     """In one test, so that parallel workers do not each fetch the model."""
     assert CHECKS.keys() == CASES.keys()
     for name, function in CHECKS.items():
         print(name)
         function(Case(http, name))
-    assert sum(forced_calls(http, 16)) > 8
+    seeds = share(range(16), 0, 2)
+    assert sum(forced_calls(http, seeds)) > len(seeds) // 2
 
 
-def forced_calls(http, count):
+def forced_calls(http, seeds):
     """For each, whether it was a valid call and not cut off."""
 
     def schema(rng, depth):
@@ -300,4 +307,4 @@ def forced_calls(http, count):
         return bool(case.valid_or_cut(case.choice(seed=seed, temperature=1, max_tokens=64, parallel_tool_calls=False)))
 
     with ThreadPoolExecutor(8) as pool:
-        return list(pool.map(call, range(count)))
+        return list(pool.map(call, seeds))

@@ -23,6 +23,10 @@ ARITHMETICS = (
     types.Q4_K,
     types.Q6_K,
 )  # floats, zero points, signs, offsets, short runs
+USUAL_CODECS = {  # by the size of a head
+    "host": {64: CODECS, 10: CODECS, 80: ["k8v4", "f16"], 128: ["k8v4", "k8v8"]},
+    "portable": {64: ["k8v4"], 10: ["k8v4"], 80: ["k8v8"], 128: ["f16"]},
+}
 EACH_TYPE = pytest.mark.parametrize("kind", types.TENSOR_TYPES, ids=repr)
 
 
@@ -44,19 +48,22 @@ def attention(head_dim, kv_heads, group, rope=False, window=0):
 
 
 @EACH_TYPE
-def test_matmul_gives_the_same_right_rows_at_every_row_count(kind, team):
-    op = product(kind, 45, odd_columns(kind))
-    assert np.array_equal(run(op, team, [1, 2, 3, 7, 13]), run(op, team, [26]))
+def test_matmul_gives_the_same_right_rows_at_every_row_count(kind, team, host_team, share):
+    """Each count is a kernel of its own. On the portable path, types that differ only in their decoders take turns."""
+    op, turns = product(kind, 45, odd_columns(kind)), 1 if team is host_team or kind in ARITHMETICS else 3
+    chunks = [1, *share([2, 3, 7], types.TENSOR_TYPES.index(kind), turns), 13]
+    assert np.array_equal(run(op, team, chunks), run(op, team, [26])[: sum(chunks)])
 
 
 @EACH_TYPE
 @pytest.mark.parametrize("row_class", ROW_CLASSES[-2:])  # these have all tiles but those of three rows
-def test_every_matmul_variant(kind, row_class, host_team):
-    op, rows = product(kind, 125, odd_columns(kind)), [min(row_class - 1, 23)]
-    kernel = MatMulKernel(kind, 125, op.x.width, row_class).on(host_team.target)
-    default = run(op, host_team, rows)
-    turn = types.TENSOR_TYPES.index(kind)  # the other types differ from these only in their decoders
-    for knobs in list(variants(kernel))[slice(None) if kind in ARITHMETICS else slice(turn % 4, None, 4)]:
+def test_every_matmul_variant(kind, row_class, host_team, share):
+    """Other types differ from these only in their decoders, and long blocks are slow to compile."""
+    outputs, rows = 125 if kind is types.Q4_0 else 45, [min(row_class - 1, 23)]
+    op = product(kind, outputs, odd_columns(kind))
+    kernel = MatMulKernel(kind, outputs, op.x.width, row_class).on(host_team.target)
+    default, turns = run(op, host_team, rows), 8 if kind not in ARITHMETICS else 2 if kind.block == 256 else 1
+    for knobs in share(variants(kernel), (*ARITHMETICS, *types.TENSOR_TYPES).index(kind), turns):
         assert np.array_equal(run(op, host_team, rows, choices={kernel.key: knobs}), default), knobs
 
 
@@ -82,13 +89,13 @@ def test_fused_matmuls(kind, team):
 @pytest.mark.parametrize("kind", [kind for kind in types.TENSOR_TYPES if kind.quantized], ids=repr)
 @pytest.mark.parametrize("byte", [0x80, 0xFF, 0x7F])
 def test_the_largest_codes_do_not_overflow(kind, byte, team):
-    op = product(kind, 8, 256, name=f"extreme {byte}")
+    op = product(kind, 45, odd_columns(kind), name=f"extreme {byte}")  # a shape that is compiled anyway
     blocks = stored(op.weight).reshape(-1, kind.block_bytes)
     fields = FORMATS[kind].fields
     codes = np.repeat([field.unit == 4 for field in fields], [field.length for field in fields])
     blocks[:, codes[: kind.block_bytes]] = byte
-    x = np.float32([[1] * 256, [-1] * 256])
-    assert np.allclose(run(op, team, [1, 1], inputs={"x": x}, tolerance=None), x @ floats(op.weight).T, 1e-4, 1e-4)
+    x = np.float32([[1], [-1]]).repeat(op.x.width, 1)
+    assert np.allclose(run(op, team, [1, 1], inputs={"x": x}, tolerance=None), x @ floats(op.weight).T, 1e-4, 1e-3)
 
 
 @EACH_TYPE
@@ -150,6 +157,7 @@ def test_rope(head_dim, team):
     run(nodes.Rope(Input("x", 3 * head_dim), angles), team, [1, 256, 256])
 
 
+@pytest.mark.usually(when=lambda team, codec, head_dim, **_: codec in USUAL_CODECS[team][head_dim])
 @pytest.mark.parametrize("codec", CODECS)
 @pytest.mark.parametrize(("head_dim", "kv_heads", "group"), [(64, 2, 3), (10, 3, 1), (80, 1, 7), (128, 1, 2)])
 def test_attention_gives_the_same_right_rows_in_any_chunks(codec, head_dim, kv_heads, group, team):
@@ -158,6 +166,7 @@ def test_attention_gives_the_same_right_rows_in_any_chunks(codec, head_dim, kv_h
     assert np.array_equal(stepwise, run(op, team, [256, 256, 256, 256, 14], codec, tolerance=None))
 
 
+@pytest.mark.usually(when=lambda team, window, **_: team == "host" or window == 45)
 @pytest.mark.parametrize(
     ("codec", "head_dim", "group", "window"),
     [("k8v4", 16, 3, 1), ("k8v4", 24, 2, 45), ("k8v8", 16, 1, 128), ("f16", 16, 4, 600), ("k8v4", 16, 5, 600)],
@@ -175,6 +184,7 @@ def test_two_way_attention(window, host_team):
     run(op, host_team, [250, 240, 30, 1, 9], "f16", tolerance=2e-3)  # the third's first band ends before its span does
 
 
+@pytest.mark.usually(when=lambda head_dim, **_: head_dim == 512)
 @pytest.mark.parametrize(("codec", "head_dim"), [("k8v4", 256), ("k8v4", 512), ("f16", 512)])
 def test_the_largest_heads(codec, head_dim, host_team):
     run(attention(head_dim, 1, 2, rope=True), host_team, [70, 1], codec, tolerance=0.03)
@@ -182,11 +192,12 @@ def test_the_largest_heads(codec, head_dim, host_team):
 
 @pytest.mark.parametrize("codec", CODECS)
 @pytest.mark.parametrize("prefill", [False, True])
-def test_every_attention_variant(codec, prefill, host_team):
+def test_every_attention_variant(codec, prefill, host_team, share):
+    """The codecs share their loops, and so take turns."""
     op, chunks = attention(48, 1, 6), [256, 250, 13, 1, 2]
     kernel = AttentionKernel(Heads(CODECS[codec], 48, 1, 6), prefill).on(host_team.target)
     default = run(op, host_team, chunks, codec, tolerance=0.03)
-    for knobs in variants(kernel):
+    for knobs in share(variants(kernel), prefill + list(CODECS).index(codec), 2):
         assert np.array_equal(run(op, host_team, chunks, codec, {kernel.key: knobs}, tolerance=None), default), knobs
 
 

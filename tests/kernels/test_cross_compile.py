@@ -6,6 +6,7 @@ The targets are those that the conformance suite cannot load.
 import importlib
 import inspect
 import pkgutil
+from collections import defaultdict
 from dataclasses import dataclass, replace
 
 import lief
@@ -102,9 +103,13 @@ def test_the_list_has_every_kind_of_kernel():
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_no_kernel_imports_a_symbol(target):
-    found = {repr(kernel): names for kernel in every_kernel() if (names := undefined_symbols(kernel, TARGETS[target]))}
-    assert found == {}
+def test_no_kernel_imports_a_symbol(target, share):
+    """Each target gets every kind of kernel, and its share of each kind's forms."""
+    kinds, turn = defaultdict(list), list(TARGETS).index(target)
+    for kernel in every_kernel():
+        kinds[type(kernel)].append(kernel)
+    kernels = [x for forms in kinds.values() for x in share(forms, turn, min(len(forms), len(TARGETS)))]
+    assert {repr(kernel): names for kernel in kernels if (names := undefined_symbols(kernel, TARGETS[target]))} == {}
 
 
 @dataclass(frozen=True)

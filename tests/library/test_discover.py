@@ -271,7 +271,7 @@ def test_the_command(hub, catalog):
 def test_serve_and_launch_without_a_model_download_nothing(hub, monkeypatch):
     assert "`tunefork serve tiny`" in str(CliRunner().invoke(app, ["serve", "--port", "0"]).exception)
     monkeypatch.setattr(agents.shutil, "which", lambda name: name)
-    monkeypatch.setattr(agents, "_served", lambda *_: {})
+    monkeypatch.setattr(agents, "_served", lambda *_: ({}, {}))
     assert "`tunefork launch pi --model tiny`" in str(CliRunner().invoke(app, ["launch", "pi"]).exception)
     assert not hub.paths
 

@@ -30,8 +30,8 @@ class Tunable:
     @property
     def key(self) -> str:
         """Names the problem, whatever the knobs. Tuned choices are stored under it."""
-        plain = self.tuned_as
-        names = (field.name for field in fields(self) if field.compare and field.name not in self.space)
+        plain, knobs = self.tuned_as, self.space
+        names = (field.name for field in fields(self) if field.compare and field.name not in knobs)
         shape = (f"{name}={getattr(plain, name)}" for name in names)
         return f"{type(self).__name__}({', '.join(shape)})"
 

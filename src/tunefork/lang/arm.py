@@ -25,7 +25,7 @@ class Arm64(Portable):
 
 
 class Neon(Arm64):
-    name, left_bytes, accumulates, _has_halves = "neon", "signed", True, True
+    name, left_bytes, accumulates, long_multiplies, _has_halves = "neon", "signed", True, False, True
 
     def round(self, x: Value) -> Value:
         return joined([self._call("llvm.aarch64.neon.fcvtns.v4i32.v4f32", _HALF_INTS, half) for half in x.halves()])[0]

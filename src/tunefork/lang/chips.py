@@ -34,6 +34,7 @@ class Portable:
     name: ClassVar[str] = "portable"
     most_sums: ClassVar[int] = 12  # vectors that stay in registers, beside their operands
     busiest_tile: ClassVar[tuple[int, int]] = 2, 4  # vectors by rows: what keeps the multipliers busy with no spill
+    long_multiplies: ClassVar[bool] = True  # whether `multiply` takes many instructions
 
     # How bytes are multiplied. Where the left ones are "signed", `multiply` takes none above 127.
     left_bytes: ClassVar[Literal["either", "signed", "unsigned"]] = "either"

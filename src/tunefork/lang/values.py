@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import cache, lru_cache
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -19,6 +20,7 @@ FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 SHORTS, BYTES = ir.VectorType(I16, 2 * LANES), ir.VectorType(I8, 4 * LANES)
 
 
+@cache
 def vector(element: Type, lanes: int = LANES) -> Type:
     return ir.VectorType(element, lanes)
 
@@ -28,8 +30,14 @@ def _element(kind: Type) -> Type:
 
 
 def constant(builder: Any, kind: Type, number: float | list[int] | list[float]) -> Value:
-    lanes = [number] * kind.count if isinstance(kind, ir.VectorType) and not isinstance(number, list) else number
-    return Value(builder, ir.Constant(kind, lanes))
+    lanes = tuple(number) if isinstance(number, list) else number
+    return Value(builder, _constant(f"{kind} {number}", kind, lanes))
+
+
+@lru_cache(4096)
+def _constant(_key: str, kind: Type, lanes: float | tuple[float, ...]) -> Any:
+    """Shared, since a constant is slow to make and to print. The key tells apart what compares equal, as 0 and -0.0."""
+    return ir.Constant(kind, lanes)
 
 
 class Value:
@@ -164,7 +172,7 @@ class Value:
     def shuffle(self, lanes: Iterable[int], other: Value | None = None) -> Value:
         """The chosen lanes of this vector followed by `other`."""
         chosen = list(lanes)
-        mask = ir.Constant(vector(I32, len(chosen)), chosen)
+        mask = constant(self.builder, vector(I32, len(chosen)), chosen).node
         return Value(
             self.builder, self.builder.shuffle_vector(self.node, (self if other is None else other).node, mask)
         )

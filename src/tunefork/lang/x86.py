@@ -23,7 +23,7 @@ class X64(Portable):
 
 
 class Avx2(X64):
-    name, _has_halves = "avx2", True
+    name, long_multiplies, _has_halves = "avx2", False, True
 
     def round(self, x: Value) -> Value:
         return self._call("llvm.x86.avx.cvt.ps2dq.256", INTS, x)

@@ -70,6 +70,8 @@ class MatMulKernel(Kernel):
             return replace(self, tiles=tiles, rows=max(rows, 6), ahead=512, paired=paired)
         if self.row_class == 1:  # on Arm, the scales of several long blocks do not fit in registers
             tiles = 1 if self.type.block > BLOCK and self.chip.left_bytes == "signed" else PLANES
+        if self.type.block > BLOCK and self.chip.long_multiplies:  # more is no faster, and takes seconds to compile
+            tiles, rows = 1, 2
         rows = max(count for count in self._few_rows if count <= rows)
         if paired and rows % 2:  # an odd count has no pairs
             tiles, rows = tiles // 2, rows * 2
