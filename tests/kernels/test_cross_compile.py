@@ -78,6 +78,8 @@ def every_kernel():
         experts.RouteKernel(routing),
         experts.RouteKernel(routing, True, True, True),
         experts.GroupKernel(routing),
+        experts.GroupKernel(routing, streamed=True),
+        experts.GuessKernel(routing),
     )
     yield from (experts.ScatterKernel(routing, 2048, True), experts.CombineKernel(routing, 2048))
     yield from (recurrent.ConvolveKernel(Matrix(TENSOR_TYPES[0], 8192, 4)), recurrent.DeltaNetKernel(16, 128, 32, 128))
