@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from tunefork.cli.options import LOCAL_URL
 from tunefork.cli.quality import quality
 from tunefork.progress import say
 
@@ -65,7 +66,7 @@ def record(
     from tunefork.cli.client import origin
     from tunefork.cli.settings import read_settings
 
-    record(origin(url or read_settings().get("url", "127.0.0.1:7440")), listen, output)
+    record(origin(url or read_settings().get("url", LOCAL_URL)), listen, output)
 
 
 bench.command()(quality)

@@ -7,6 +7,7 @@ from http.client import HTTPException
 from typing import Any
 from urllib.parse import urlsplit
 
+from tunefork.cli.options import HOST, PORT
 from tunefork.errors import RequestError, ResourceError
 
 _SECONDS = 60  # a server answers between steps
@@ -29,7 +30,7 @@ def address_flags(url: str) -> list[str]:
         host, port = urlsplit(url).hostname, urlsplit(url).port or 80
     except ValueError as error:
         raise RequestError(f"--url is not valid: {error}") from None
-    return ["--host", str(host)] * (host != "127.0.0.1") + ["--port", str(port)] * (port != 7440)
+    return ["--host", str(host)] * (host != HOST) + ["--port", str(port)] * (port != PORT)
 
 
 def call(url: str, api_key: str | None, method: str, path: str, body: object = None) -> Any:

@@ -1,4 +1,4 @@
-"""The commands and their options. Each imports what it needs when it runs, so that `--help` is quick."""
+"""The commands and their own options. Each imports what it needs when it runs, so that `--help` is quick."""
 
 from pathlib import Path
 from typing import Annotated
@@ -8,50 +8,31 @@ import typer
 import tunefork
 from tunefork.cli import completion
 from tunefork.cli.bench import bench
-from tunefork.errors import RequestError, check_integer
+from tunefork.cli.options import (
+    HOST,
+    LOCAL_URL,
+    PORT,
+    AgentName,
+    AsJson,
+    Context,
+    CpuExperts,
+    Device,
+    DiskCache,
+    Draft,
+    Key,
+    Kv,
+    Memory,
+    Model,
+    ModelOption,
+    Power,
+    Template,
+    Threads,
+    Url,
+)
+from tunefork.errors import check_integer
 from tunefork.progress import format_bytes, say
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
-
-Model = Annotated[
-    str,
-    typer.Argument(
-        metavar="MODEL",
-        help="A catalog id (smollm2-360m), a hub name (org/repo[:quant]), a GGUF file or a folder.",
-        autocompletion=completion.models,
-    ),
-]
-Device = Annotated[str, typer.Option(help="auto, or a list of cpu, cuda, metal and vulkan, such as cuda:0,cpu.")]
-CpuExperts = Annotated[bool, typer.Option(help="With a GPU, keep a mixture's experts on the CPU.")]
-Threads = Annotated[int | None, typer.Option(help="By default the least of physical cores, affinity and cgroup quota.")]
-Context = Annotated[
-    int | None, typer.Option(help="The most tokens of prompt and reply. By default the trained window.")
-]
-Kv = Annotated[str, typer.Option(help="The KV cache's type: k8v4, k8v8 or f16.")]
-Draft = Annotated[
-    str, typer.Option(metavar="auto|off|lookup|MODEL", help="How to guess tokens ahead. It changes none.")
-]
-Template = Annotated[str | None, typer.Option(metavar="FILE", help="A Jinja template to use in place of the model's.")]
-Memory = Annotated[
-    str | None, typer.Option(metavar="SIZE", help="For weights, cache and scratch. By default from what is free.")
-]
-DiskCache = Annotated[str, typer.Option(metavar="SIZE|off", help="The most that cached prefixes take on disk.")]
-Power = Annotated[float, typer.Option(metavar="PERCENT", help="Work for only this share of the time.")]
-Url = Annotated[str, typer.Option(help="The server's address.")]
-Key = Annotated[str | None, typer.Option(envvar="TUNEFORK_API_KEY", help="The server's bearer token.")]
-AgentName = Annotated[
-    str,
-    typer.Argument(
-        metavar="AGENT",
-        help="pi, opencode, hermes, openclaw, codex, claude-code, oh-my-pi or cline.",
-        autocompletion=completion.agents,
-    ),
-]
-ModelOption = Annotated[
-    str | None,
-    typer.Option(help="By default the server's, or the only one that has run here.", autocompletion=completion.models),
-]
-LOCAL_URL = "http://127.0.0.1:7440"
 
 
 def _print_version(asked: bool) -> None:
@@ -117,8 +98,8 @@ def run(
 @app.command()
 def serve(
     model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="Without one, a model is offered.")] = None,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 7440,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = HOST,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = PORT,
     api_key: Annotated[str | None, typer.Option(envvar="TUNEFORK_API_KEY", help="Require this bearer token.")] = None,
     idle: Annotated[float, typer.Option(metavar="SECONDS", help="After this, a session moves to disk.")] = 600,
     background: Annotated[bool, typer.Option("--background", help="Return once it is ready, and go on.")] = False,
@@ -137,35 +118,14 @@ def serve(
     cpu_experts: CpuExperts = False,
 ) -> None:
     """Serve many sessions at once, over HTTP."""
-    from tunefork.cli.offer import offer_model
-    from tunefork.cli.settings import read_settings
-    from tunefork.server import listening
+    from tunefork.cli import serving
 
-    if model == "" or (model and no_model):
-        raise RequestError("give either a MODEL or --no-model")
-    if (clustered := replicas is not None or ray is not None) and not model:
-        raise RequestError("--replicas and --ray need a MODEL")
-    model = "" if no_model else model or offer_model("tunefork serve", context)
-    options = {"device": device, "threads": threads, "context": context, "kv": kv, "draft": draft}
+    model = serving.chosen_model(model, no_model, replicas is not None or ray is not None, context)
+    options = {"device": device, "threads": threads, "context": context, "kv": kv, "draft": draft, "power": power}
     options |= {"chat_template": chat_template, "memory": memory, "disk_cache": disk_cache}
-    if background:
-        from tunefork.cli.background import start
-
-        given = {**options, "power": power, "idle": idle, "host": host, "port": port, "replicas": replicas, "ray": ray}
-        flags = [f"--{name.replace('_', '-')}={x}" for name, x in given.items() if x is not None]
-        flags.append("--cpu-experts" if cpu_experts else "--no-cpu-experts")
-        start([*flags, "--", model] if model else [*flags, "--no-model"], api_key)
-        return
-    with listening.bind(host, port, api_key) as listener:
-        engine = {**options, "power": power, "idle": idle, "cpu_experts": cpu_experts}
-        remotes = read_settings().get("remote", ())
-        if clustered:
-            from tunefork.server.cluster.deployment import deployed
-
-            with deployed(model, engine, replicas, ray, listener.getsockname()[1]) as cluster:
-                listening.serve_backend(cluster, listener, api_key, remotes)
-        else:
-            listening.serve(model, engine, listener, api_key, remotes)
+    options |= {"idle": idle, "cpu_experts": cpu_experts}
+    serve = serving.serve_in_background if background else serving.serve
+    serve(model, options, host, port, api_key, replicas, ray)
 
 
 @app.command("app")
@@ -182,7 +142,7 @@ def open_app(
 
 @app.command()
 def status(
-    as_json: Annotated[bool, typer.Option("--json", help="Print the status as JSON.")] = False,
+    as_json: AsJson = False,
     target: Annotated[float, typer.Option(metavar="PERCENT", help="The hit rate to find the least cache for.")] = 90,
     url: Url = LOCAL_URL,
     api_key: Key = None,
@@ -265,7 +225,7 @@ def pull(
 
 
 @app.command("list")
-def list_models(as_json: Annotated[bool, typer.Option("--json", help="Print the list as JSON.")] = False) -> None:
+def list_models(as_json: AsJson = False) -> None:
     """Show the models on this machine, with those of other programs, and their disk space."""
     from tunefork.cli.library import print_models
 
@@ -311,7 +271,7 @@ def clear() -> None:
 def tune(
     model: Model,
     again: Annotated[bool, typer.Option("--again", help="Search anew, even if a profile is stored.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the profile as JSON.")] = False,
+    as_json: AsJson = False,
     threads: Threads = None,
     kv: Kv = "k8v4",
     device: Device = "auto",
@@ -328,9 +288,7 @@ def tune(
 
 
 @app.command()
-def hardware(
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False, device: Device = "auto"
-) -> None:
+def hardware(as_json: AsJson = False, device: Device = "auto") -> None:
     """Show the CPU, the memory and each GPU, which are chosen and why, and what to install for better."""
     from tunefork.cli.hardware import print_hardware
 
@@ -344,7 +302,7 @@ def discover(
     offline: Annotated[bool, typer.Option("--offline", help="Ask the hub for no headers.")] = False,
     every: Annotated[bool, typer.Option("--all", help="Show every quantization, and read every header.")] = False,
     again: Annotated[bool, typer.Option("--again", help="Time the CPU anew.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show which models fit this machine, how fast they would run, and which to take."""
     from tunefork.cli.discover import print_discovery

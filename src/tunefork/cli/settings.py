@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tunefork import home
+from tunefork.cli.options import HOST, PORT
 from tunefork.errors import RequestError, check_integer
 
 VERSION = 1
@@ -56,8 +57,8 @@ def _checked(written: dict[str, Any], folder: Path) -> dict[str, Any]:
     if "chat_template" in by_key:
         by_key["chat_template"] = str(folder / Path(by_key["chat_template"]).expanduser())
     if "host" in by_key or "port" in by_key:  # so that `status` and the agents find what `serve` starts
-        host = by_key.get("host", "127.0.0.1")
-        host, port = _ANY_ADDRESS.get(host, host), check_integer("port", by_key.get("port", 7440), 0, 65535)
+        host = by_key.get("host", HOST)
+        host, port = _ANY_ADDRESS.get(host, host), check_integer("port", by_key.get("port", PORT), 0, 65535)
         by_key.setdefault("url", f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
     return by_key
 

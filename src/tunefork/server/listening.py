@@ -2,7 +2,6 @@
 
 import socket
 from collections.abc import Sequence
-from typing import Any
 
 import uvicorn
 
@@ -12,7 +11,6 @@ from tunefork.progress import say
 from tunefork.server.app import create_app
 from tunefork.server.backend import Backend
 from tunefork.server.hosted.remote import Remote
-from tunefork.server.supervisor import Supervisor
 
 
 def bind(host: str, port: int, api_key: str | None) -> socket.socket:
@@ -28,13 +26,7 @@ def bind(host: str, port: int, api_key: str | None) -> socket.socket:
     return listener
 
 
-def serve(
-    model: str, options: dict[str, Any], listener: socket.socket, api_key: str | None, remotes: Sequence[Remote] = ()
-) -> None:
-    serve_backend(Supervisor(model, options), listener, api_key, remotes)
-
-
-def serve_backend(backend: Backend, listener: socket.socket, api_key: str | None, remotes: Sequence[Remote]) -> None:
+def serve(backend: Backend, listener: socket.socket, api_key: str | None, remotes: Sequence[Remote]) -> None:
     async def live() -> None:
         try:
             await backend.start()
