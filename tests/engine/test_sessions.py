@@ -205,9 +205,11 @@ def test_a_stream_that_is_not_read_stops_and_can_go_on():
     assert reply.tokens == expected
 
 
-def test_a_request_carries_its_snapshots_and_its_tool_flag():
+def test_a_task_carries_its_snapshots_and_its_tool_flag():
     with tunefork.load(DATA / "gemma4.gguf") as engine:
-        list(engine._events(Generation(engine._runner.model, Request(PROMPT, 2, snapshots=[300], awaits_tool=True))))
+        task = Generation(engine._runner.model, Request(PROMPT, 2, snapshots=[300]))
+        task.awaits_tool = True
+        list(engine._events(task))
         assert status(engine)["sessions"] == {"running": 0, "waiting": 0, "resting": 1, "awaiting_tool": 1}
         assert engine.complete([*PROMPT[:310], 1, 2], max_tokens=1).timings.cache_n == 300
         with pytest.raises(tunefork.RequestError, match="snapshot"):

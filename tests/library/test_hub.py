@@ -18,6 +18,7 @@ from tunefork.errors import DownloadError, ModelError, ResourceError, TuneforkEr
 from tunefork.library import catalog, inventory, transfer
 from tunefork.library.pulling import pull
 from tunefork.library.resolve import resolve_model
+from tunefork.progress import reporting_to
 from tunefork.weights.gguf_file import read_gguf
 
 
@@ -191,10 +192,11 @@ def test_pull_reports_progress_and_can_be_cancelled(hub, tmp_path, capsys):
         if done:
             raise TuneforkError("cancelled")
 
-    with pytest.raises(TuneforkError, match=r"^cancelled$"):
-        pull("owner/plain", cancel)
+    with pytest.raises(TuneforkError, match=r"^cancelled$"), reporting_to(cancel):
+        pull("owner/plain")
     stages = {}
-    model = pull("owner/plain", lambda stage, done, total: stages.update({stage: (done, total)}))
+    with reporting_to(lambda stage, done, total: stages.update({stage: (done, total)})):
+        model = pull("owner/plain")
     assert [stage.split()[0] for stage in stages] == ["Resuming", "Downloading", "Converting"]
     assert all(done == total > 0 for done, total in stages.values())
     assert read_gguf(model.path).tensors and capsys.readouterr().err == ""

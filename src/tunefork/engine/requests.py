@@ -21,7 +21,6 @@ class Request:
     stream: bool = True  # if not, all events come at the end
     snapshots: Sequence[int] = ()  # where later prompts may fork, such as the end of the system text
     logprobs: int | None = None  # how many of the likeliest tokens to report beside each drawn one
-    awaits_tool: bool = False  # whether the reply is likely to be a call, whose result comes back soon
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,7 @@ class Generation(Task):
         if len(request.snapshots) > MOST_SNAPSHOTS:
             raise RequestError(f"a request may ask for at most {MOST_SNAPSHOTS} snapshots")
         self.marks = {check_integer("a snapshot's position", at, 1, len(self.text)) for at in request.snapshots}
-        self.awaits_tool, self._request = request.awaits_tool, request
+        self._request = request
         self._sampler = Sampler(request.sampling, self.text.ids, model.vocabulary, model.tokenizer.suppressed_ids)
         if request.logprobs is not None:
             check_integer("the number of logprobs", request.logprobs, 0, MOST_LOGPROBS)

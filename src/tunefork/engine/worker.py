@@ -58,30 +58,34 @@ class Worker:
         os._exit(1)
 
     def _answer(self, number: int, command: str, argument: Any) -> None:
-        from tunefork.engine.preparing import generation, opening, tokenized
+        from tunefork.engine.preparing import opening, tokenized
         from tunefork.engine.status import describe
 
+        model = self._runner.model
         try:
-            if command == "status":
-                self._reply(number, self._runner.ask(partial(describe, self._runner, argument)))
-                return
-            if command == "profiles":
-                self._reply(number, list(map(asdict, self._runner.model.runtime.profiles)))
-                return
-            if command == "count":
-                self._reply(number, len(opening(self._runner.model, argument).ids))
-                return
-            if command == "tokenize":
-                self._reply(number, tokenized(self._runner.model, **argument))
-                return
-            task = generation(self._runner.model, **argument)
-            task.listener = lambda events: self._reply(number, events, last=task.over)
-            with self._starting:
-                if number in self._cancellers:
-                    self._cancellers[number] = partial(self._runner.withdraw, task)
-                    self._runner.submit(task)
+            match command:
+                case "complete":
+                    self._generate(number, argument)
+                case "count":
+                    self._reply(number, len(opening(model, argument).ids))
+                case "tokenize":
+                    self._reply(number, tokenized(model, **argument))
+                case "status":
+                    self._reply(number, self._runner.ask(partial(describe, self._runner, argument)))
+                case "profiles":
+                    self._reply(number, list(map(asdict, model.runtime.profiles)))
         except Exception as error:  # it belongs to this request
             self._reply(number, error)
+
+    def _generate(self, number: int, arguments: dict[str, Any]) -> None:
+        from tunefork.engine.preparing import generation
+
+        task = generation(self._runner.model, **arguments)
+        task.listener = lambda events: self._reply(number, events, last=task.over)
+        with self._starting:
+            if number in self._cancellers:  # or it was cancelled while its prompt was prepared
+                self._cancellers[number] = partial(self._runner.withdraw, task)
+                self._runner.submit(task)
 
     def _reply(self, number: int, content: object, last: bool = True) -> None:
         if last:
