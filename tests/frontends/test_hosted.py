@@ -203,7 +203,7 @@ def test_options_are_said_in_each_providers_words(world, provider):
     asked = {"tools": [{"function": FUNCTION}, {"function": {"name": "write"}}], "parallel_tool_calls": False}
     asked |= {"tool_choice": {"function": {"name": "read"}}, "response_format": form, "reasoning_effort": "low"}
     for model in ("remote/gpt", "remote/claude"):
-        assert chat(world, model, **asked, stop="END", max_tokens=10**6).status_code == 200
+        assert chat(world, model, **asked, stop=["END", ""], max_tokens=10**6).status_code == 200
         assert_valid(provider.requests[-1])
     gpt, claude = (request.body for request in provider.requests)
     assert (gpt["tool_choice"], gpt["parallel_tool_calls"], len(gpt["tools"])) == ("required", False, 1)
@@ -263,10 +263,11 @@ def test_a_broken_stream_never_ends_as_a_reply(world, provider, model, tail, sta
             turn(world, model, True, QUESTION)
 
 
-def test_a_call_that_is_cut_off_comes_back_as_text(world, provider):
-    provider.script = lambda it: it.stream([*it.events[:8], {"choices": [{"finish_reason": "length"}]}])
+@pytest.mark.parametrize(("ending", "reason"), [("length", "length"), ("content_filter", "stop")])
+def test_a_call_that_is_cut_off_comes_back_as_text(world, provider, ending, reason):
+    provider.script = lambda it: it.stream([*it.events[:6], {"choices": [{"finish_reason": ending}]}])
     message = chat(world, "remote/gpt", tools=[{"function": FUNCTION}]).json()["choices"][0]
-    assert message["finish_reason"] == "length" and message["message"]["content"].endswith("read(")
+    assert message["finish_reason"] == reason and message["message"]["content"].endswith("read(")
 
 
 def test_calls_without_an_index_stay_apart_and_an_unknown_tool_is_the_agents_to_refuse(world, provider):

@@ -13,7 +13,7 @@ from tunefork.engine.outputs import ChatOutput
 from tunefork.engine.requests import Request
 from tunefork.engine.tasks import Generation
 from tunefork.errors import ContextOverflowError, RequestError
-from tunefork.sampling.settings import Sampling
+from tunefork.sampling.settings import Sampling, stop_strings
 
 T = TypeVar("T", Options, Sampling)
 
@@ -31,9 +31,7 @@ def generation(
     stream: bool = False,
     logprobs: int | None = None,
 ) -> Generation:
-    stops = [stop] if isinstance(stop, str) else stop or ()
-    if not isinstance(stops, Sequence) or not all(isinstance(text, str) for text in stops):
-        raise RequestError("stop must be a string or a list of strings")
+    stops = stop_strings(stop)
     settings, forks, output = record(Sampling, sampling, model.sampling_defaults), list[int](), None
     if isinstance(prompt, Conversation):
         start = opening(model, prompt)

@@ -1,6 +1,6 @@
 """A request's sampling settings, checked."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -44,6 +44,14 @@ class Sampling:
             raise RequestError("logit_bias must map token ids to numbers")
         for bias in self.logit_bias.values():
             check_number("a logit bias", bias, -100, 100)
+
+
+def stop_strings(stop: object) -> list[str]:
+    """From one, several or none. An empty one stops nothing."""
+    stops = [stop] if isinstance(stop, str) else stop or ()
+    if not isinstance(stops, Sequence) or not all(isinstance(text, str) for text in stops):
+        raise RequestError("stop must be a string or a list of strings")
+    return [text for text in stops if text]
 
 
 def published_defaults(metadata: Mapping[str, Any]) -> dict[str, float]:

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from tunefork.chat.conversation import Call, Conversation, Json, Message, Part, Text
 from tunefork.chat.repair import repair
 from tunefork.errors import RequestError, check_integer
-from tunefork.sampling.settings import Sampling
+from tunefork.sampling.settings import Sampling, stop_strings
 from tunefork.server.fields import Fields
 from tunefork.server.hosted.remote import Remote
 from tunefork.server.protocols.exchange import arguments_of, new_id
@@ -36,13 +36,11 @@ class ProviderCall(ABC):
         self.conversation: Conversation = arguments["prompt"]
         self.sampling = {name: x for name in self.sampled if (x := arguments["sampling"][name]) is not None}
         Sampling(**self.sampling)
-        asked, stop = arguments["max_tokens"], arguments.get("stop") or []
+        asked = arguments["max_tokens"]
         self.max_tokens = (
             None if asked is None else min(check_integer("max_tokens", asked, 1, 2**63), remote.max_tokens)
         )
-        self.stops = stop if isinstance(stop, list) else [stop]
-        if not all(isinstance(text, str) for text in self.stops):
-            raise RequestError("stop must be a string or a list of strings")
+        self.stops = stop_strings(arguments.get("stop"))
         self.tools = self.conversation.callable_tools or list(self.conversation.tools)
         self.effort = None if self.conversation.effort == "none" else self.conversation.effort
 
@@ -78,10 +76,10 @@ class ProviderCall(ABC):
                 yield replace(message, text=message.text if message.text.strip() else "[empty]"), None
 
     def calls(self) -> Iterator[Part]:
-        """One that was cut off comes back as text, as a local model's does."""
+        """One that a limit or a filter cut off comes back as text, as a local model's does."""
         for index, (name, pieces) in enumerate(self.written.values(), 1):
             text = "".join(pieces)
-            if self.ending in self.cut_off and index == len(self.written) and not _is_json(text):
+            if self.ending not in self.whole and index == len(self.written) and not _is_json(text):
                 yield Text(f"{name}({text}")
             else:
                 yield Call(name, arguments_of(Fields({"arguments": text}), "arguments"), new_id("call"))
