@@ -16,6 +16,9 @@ import psutil
 import pytest
 from frontends.servers import ENDLESS, command, serving, until, workers
 
+from tunefork.library.resolve import anchored
+from tunefork.server.cluster.deployment import _for_replicas
+
 NEEDS_RAY = pytest.mark.skipif(not find_spec("ray"), reason="the cluster extra is not installed")
 QUESTION = [{"role": "user", "content": "Hi"}]
 
@@ -134,3 +137,13 @@ def test_a_ray_that_is_not_there_is_named_at_once():
         for address, cause in [(f"127.0.0.1:{deaf.getsockname()[1]}", "no Ray answers"), ("auto", "HOST:PORT")]:
             ended = subprocess.run(command("--port", 0, "--ray", address), capture_output=True, text=True)
             assert ended.returncode == 1 and cause in ended.stderr
+
+
+def test_a_replica_is_given_what_the_names_mean_here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("mine", "smollm2-135m", "auto"):
+        (tmp_path / name).mkdir()
+    assert [anchored(name) for name in ("mine", "mine:f16")] == [str(tmp_path / "mine"), f"{tmp_path / 'mine'}:f16"]
+    assert all(anchored(name) == name for name in ("smollm2-135m", "smollm2-135m:q4_0", "owner/name:q8_0"))
+    options = _for_replicas({"draft": "auto", "chat_template": "chat.jinja"})
+    assert options == {"draft": "auto", "chat_template": str(tmp_path / "chat.jinja")}

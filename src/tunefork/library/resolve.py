@@ -33,7 +33,7 @@ def resolve_model(model: str | os.PathLike[str]) -> ResolvedModel:
     text = os.fspath(model)
     source, quant = _split_suffix(text)
     suffix = f":{quant.lower()}" if quant else ""
-    if isinstance(model, str) and ":" not in source and (entry := entry_for(source)):
+    if isinstance(model, str) and (entry := _catalog_entry(source)):
         return ResolvedModel(entry.id + suffix, _from_catalog(entry, quant))
     if path := _existing(source):
         return _from_path(path, quant)
@@ -51,6 +51,18 @@ def resolve_model(model: str | os.PathLike[str]) -> ResolvedModel:
         f"cannot find the model {text!r:.300}: it is not a file or folder, a hub name (owner/name) "
         f"or a catalog id. {hint}"
     )
+
+
+def anchored(model: str) -> str:
+    """A name for the same model that holds in any working folder."""
+    source, quant = _split_suffix(model)
+    if _catalog_entry(source) or not os.path.lexists(source):
+        return model
+    return f"{Path(source).absolute()}:{quant}" if quant else str(Path(source).absolute())
+
+
+def _catalog_entry(source: str) -> Entry | None:
+    return None if ":" in source else entry_for(source)
 
 
 def _split_suffix(text: str) -> tuple[str, str | None]:

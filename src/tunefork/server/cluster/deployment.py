@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunefork.errors import RequestError, ResourceError
+from tunefork.library.resolve import anchored
 from tunefork.platform import signals
 from tunefork.progress import say
 
@@ -122,10 +123,7 @@ def _deploy(
     serve.delete(name)
     stack.callback(serve.delete, name)
     say(f"Loading {replicas} replica{'s' * (replicas > 1)}. A machine that is new to the model fetches and tunes it.")
-    template = options["chat_template"] and _anchored(options["chat_template"])
-    bound = deployment.bind(
-        _anchored(model), options | {"draft": _anchored(options["draft"]), "chat_template": template}, sharing
-    )
+    bound = deployment.bind(anchored(model), _for_replicas(options), sharing)
     try:
         return Cluster(serve.run(bound, name=name, route_prefix=None, logging_config=logs), options)
     except RuntimeError as error:
@@ -134,9 +132,13 @@ def _deploy(
         raise ResourceError(causes[-1] if causes else f"the replicas cannot start: {_first_line(error)}") from None
 
 
-def _anchored(name: str) -> str:
-    """A replica has another working folder."""
-    return str(Path(name).absolute()) if os.path.lexists(name) else name
+def _for_replicas(options: dict[str, Any]) -> dict[str, Any]:
+    """They have another working folder."""
+    draft, template = options["draft"], options["chat_template"]
+    return options | {
+        "draft": draft if draft.lower() in ("auto", "off", "lookup") else anchored(draft),
+        "chat_template": template and str(Path(template).absolute()),
+    }
 
 
 def _first_line(error: Exception) -> str:
