@@ -152,7 +152,7 @@ def test_a_damaged_trace_is_reported_with_its_line(tmp_path):
     head, trace = '\ufeff{"version": "agent-inference.trace/v1"}\r\n\r\n# a note\r\n', tmp_path / "trace.jsonl"
     for rest, message in [
         ("", "no turns"),
-        ('{"request"', "line 4: it is not JSON"),
+        ('{"request"', "line 4: not JSON"),
         ('{"path": "/x"}', "line 4: path"),
     ]:
         trace.write_bytes((head + rest).encode())

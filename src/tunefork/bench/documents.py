@@ -1,7 +1,9 @@
 """Reads the files that users write into checked records, and names the line of each mistake."""
 
+import copy
 import difflib
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -74,6 +76,18 @@ def read_text(path: Path, most_bytes: int) -> str:
         raise RequestError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise RequestError(f"{path} is not UTF-8 text") from None
+
+
+def read_json_lines(path: Path, most_bytes: int) -> Iterator[tuple[int, Any]]:
+    """Each value with its line's number. Blank lines and comments are skipped."""
+    for number, line in enumerate(re.split(r"\r\n?|\n", read_text(path, most_bytes)), 1):
+        if not line.strip() or line.lstrip().startswith(("#", "//")):
+            continue
+        try:
+            value = copy.deepcopy(json.loads(line))  # so that too deep a nesting shows here
+        except (ValueError, RecursionError) as error:
+            raise RequestError(f"{path}, line {number}: not JSON: {getattr(error, 'msg', 'too deep')}") from None
+        yield number, value
 
 
 def read_yaml(path: Path, kind: type[R]) -> R:

@@ -1,6 +1,5 @@
 """Reaches an engine at its URL, or starts it with its command and stops it again."""
 
-import ipaddress
 import os
 import socket
 import subprocess
@@ -17,6 +16,7 @@ import httpx2
 import psutil
 
 from tunefork.errors import ResourceError
+from tunefork.platform.sockets import is_loopback
 
 _STOP_SECONDS = 30
 _LOG_HEAD_BYTES, _LOG_TAIL_BYTES = 2**20, 2**13
@@ -53,13 +53,6 @@ class Server:
 
 def origin(url: str) -> str:
     return url.strip().rstrip("/").removesuffix("/v1")
-
-
-def is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        address = ipaddress.ip_address(host)
-        return (getattr(address, "ipv4_mapped", None) or address).is_loopback
-    return host.lower() == "localhost"
 
 
 def free_port() -> int:

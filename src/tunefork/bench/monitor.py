@@ -9,8 +9,9 @@ from pathlib import Path
 
 import psutil
 
-from tunefork.bench.engines import family, is_loopback
+from tunefork.bench.engines import family
 from tunefork.bench.receipts import Footprint
+from tunefork.platform.sockets import is_loopback
 
 _SECONDS = 0.5  # between samples, each of which takes a few milliseconds from the engine
 _MOST_POINTS = 600

@@ -18,7 +18,7 @@ from starlette.types import Receive, Scope, Send
 
 from tunefork.bench import traces
 from tunefork.bench.documents import Json
-from tunefork.bench.engines import Server, is_loopback
+from tunefork.bench.engines import Server
 from tunefork.bench.redaction import redacted
 from tunefork.bench.replies import Reader, Reply
 from tunefork.errors import RequestError, ResourceError
@@ -43,7 +43,7 @@ class Recorder:
             await (await self._forward(Request(scope, receive)))(scope, receive, send)
 
     async def _forward(self, request: Request) -> Response:
-        if "origin" in request.headers or not is_loopback(request.url.hostname or ""):
+        if "origin" in request.headers or not sockets.is_loopback(request.url.hostname or ""):
             return _refusal(403, "the recorder answers only this machine's programs, and no web page")
         pause, body = time.monotonic() - (self._last_end or time.monotonic()), bytearray()
         async for piece in request.stream():
@@ -108,7 +108,7 @@ def record(engine: str, port: int, output: Path) -> None:
         except OSError as error:
             raise ResourceError(f"cannot listen on port {port}: {error.strerror}") from None
         port = listener.getsockname()[1]
-        if is_loopback(urlsplit(engine).hostname or "") and engine.endswith(f":{port}"):
+        if sockets.is_loopback(urlsplit(engine).hostname or "") and engine.endswith(f":{port}"):
             raise RequestError("--url is the recorder's own address. Give the engine's, or another port in --listen.")
         try:
             trace = files.create_private(output)

@@ -1,14 +1,13 @@
 """A recorded trace, in JSON Lines: a header with the version, and then a line for each turn."""
 
 import copy
-import json
 from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
 
 from tunefork.bench.cases import Expect
-from tunefork.bench.documents import Json, Record, checked, read_text
+from tunefork.bench.documents import Json, Record, checked, read_json_lines
 from tunefork.errors import RequestError
 
 VERSION = "agent-inference.trace/v1"
@@ -61,14 +60,7 @@ def _prepend(holder: object, key: str, text: str) -> None:
 
 def read_trace(path: Path) -> list[RecordedTurn]:
     turns, header = [], None
-    for number, line in enumerate(read_text(path, MOST_BYTES).split("\n"), 1):
-        if not line.strip() or line.lstrip().startswith(("#", "//")):
-            continue
-        try:
-            written = json.loads(line)
-            copy.deepcopy(written)  # so that too deep a nesting shows here
-        except (ValueError, RecursionError) as error:
-            raise RequestError(f"{path}, line {number}: it is not JSON: {getattr(error, 'msg', 'too deep')}") from None
+    for number, written in read_json_lines(path, MOST_BYTES):
         if header is None:
             header = checked(written, _Header, path, {(): number})
         else:

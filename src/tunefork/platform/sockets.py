@@ -13,9 +13,10 @@ _OPEN_FILES = 4096  # macOS starts a process with 256, which is fewer than the r
 
 def is_loopback(host: str) -> bool:
     try:
-        return ipaddress.ip_address(host).is_loopback
+        address = ipaddress.ip_address(host)
     except ValueError:
         return host.lower().removesuffix(".") == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 def listener(family: int, kind: int, protocol: int) -> socket.socket:

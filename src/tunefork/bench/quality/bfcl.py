@@ -3,14 +3,14 @@
 A file has a JSON object a line. Its answers are in the file of the same name in `possible_answer`, beside it.
 """
 
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tunefork.bench.quality.texts import read_text
+from tunefork.bench.documents import read_json_lines
+from tunefork.bench.quality.texts import MOST_BYTES
 from tunefork.chat.conversation import Json
 from tunefork.errors import RequestError
 
@@ -74,13 +74,7 @@ def _case(entry: Json, answer: Json | None) -> Case:
 
 
 def _entries(path: Path) -> Iterator[tuple[int, Json]]:
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if not line.strip() or line.lstrip().startswith(("#", "//")):
-            continue
-        try:
-            entry = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            raise RequestError(f"{path}, line {number}: not JSON: {getattr(error, 'msg', 'too deep')}") from None
+    for number, entry in read_json_lines(path, MOST_BYTES):
         if not isinstance(entry, dict) or not isinstance(entry.get("id"), str):
             raise RequestError(f"{path}, line {number}: each line must be an object with an `id`")
         yield number, entry
