@@ -1,5 +1,6 @@
 """Contracts and files of cases, as people write them."""
 
+import hashlib
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 from tunefork.bench.cases import choose_cases
 from tunefork.bench.contract import Contract
 from tunefork.bench.documents import checked, read_yaml
-from tunefork.bench.inputs import Setup
+from tunefork.bench.inputs import Setup, file_inputs
 from tunefork.errors import RequestError, ResourceError
 
 
@@ -123,3 +124,10 @@ def test_cases_are_checked_too(tmp_path):
             choose_cases(["mine.yaml"], tmp_path)
     with pytest.raises(RequestError, match=r"no case 'x'.*unicode_path"):
         choose_cases(["x"], tmp_path)
+
+
+def test_a_split_model_is_hashed_without_its_neighbours(starter, tmp_path):
+    for name in ("m-Q6_K-00001-of-00002", "m-Q6_K-00002-of-00002", "m-Q6_K_XL-00001-of-00002"):
+        (tmp_path / f"{name}.gguf").write_text(name[-10])
+    inputs = file_inputs(Setup.read(starter), tmp_path / "m-Q6_K-00002-of-00002.gguf")
+    assert inputs["the model"].digest == hashlib.sha256(b"12").hexdigest()

@@ -9,7 +9,7 @@ import psutil
 import pytest
 from bench.mock_engine import mock_engine
 
-from tunefork.bench import assertions, intervals, monitor
+from tunefork.bench import assertions, engines, intervals, monitor
 from tunefork.bench.cases import choose_cases
 from tunefork.bench.contract import Contract
 from tunefork.bench.engines import Server
@@ -150,6 +150,12 @@ def test_only_connections_that_an_engine_opens_to_other_machines_count():
     links = [link(80, (), psutil.CONN_LISTEN), link(80, "192.0.2.1"), link(5, "192.0.2.2"), link(6, "::ffff:127.0.0.1")]
     assert monitor.outside_connections([SimpleNamespace(net_connections=lambda kind: links)]) == {"192.0.2.2 port 443"}
     assert monitor.outside_connections([]) is None
+
+
+def test_an_engine_on_its_schemes_own_port_is_found(monkeypatch):
+    links = [SimpleNamespace(laddr=SimpleNamespace(port=n), status=psutil.CONN_LISTEN, pid=n) for n in (80, 443)]
+    monkeypatch.setattr(psutil, "net_connections", lambda kind: links)
+    assert [engines._listener(f"{scheme}://localhost") for scheme in ("http", "https")] == [80, 443]
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="the names of the zones have colons")

@@ -7,6 +7,7 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import httpx2
 import numpy as np
 import pytest
 from tiny import DATA, LLAMA
@@ -14,6 +15,7 @@ from typer.testing import CliRunner
 
 import tunefork
 from tunefork.bench.quality.haystacks import haystack
+from tunefork.bench.quality.subject import Subject
 from tunefork.cli.commands import app
 from tunefork.errors import RequestError, ResourceError
 
@@ -153,6 +155,8 @@ def test_a_run_that_measures_nothing_fails(bench):
     ("arguments", "message"),
     [
         ([], "name a model"),
+        (["--url", "127.0.0.1:8o80"], "--url is not valid"),
+        (["--url", "http://[::1"], "--url is not valid"),
         ([LLAMA, "--kv", "f16,q4"], "kv must be one of"),
         ([LLAMA, "--tasks", "speed"], "no task 'speed'"),
         ([LLAMA, "--tasks", "calling"], "--bfcl"),
@@ -164,6 +168,15 @@ def test_mistakes_show_before_any_engine_starts(bench, tmp_path, arguments, mess
     with pytest.raises(RequestError, match=message):
         bench(*arguments)
     assert not list(tmp_path.iterdir())
+
+
+def test_an_error_without_words_is_named_by_its_kind():
+    def fail(_):
+        raise httpx2.ReadTimeout("")
+
+    with httpx2.Client(base_url="http://127.0.0.1", transport=httpx2.MockTransport(fail)) as http:
+        with pytest.raises(ResourceError, match="did not answer: ReadTimeout"):
+            Subject(http, None, 1)
 
 
 def test_a_haystack_fills_its_length_and_its_needles_lie_at_their_depths():

@@ -68,6 +68,14 @@ def test_a_stream_may_be_cut_anywhere(text, ending, size):
     assert (reply.text, reply.calls, reply.error) == (text, [Call("", text + "}")], None)
 
 
+@pytest.mark.parametrize("index", [{}, {"index": 0}])
+def test_calls_that_differ_only_in_their_ids_stay_apart(index):
+    calls = [x for name in "ab" for x in ({"id": name, "function": {"name": name}}, {"function": {"arguments": "{}"}})]
+    events = (json.dumps({"choices": [{"delta": {"tool_calls": [call | index]}}]}) for call in calls)
+    reply = read("text/event-stream", *(f"data: {event}\n\n".encode() for event in events))
+    assert reply.calls == [Call("a", "{}"), Call("b", "{}")]
+
+
 @pytest.mark.parametrize("body", ["<html>", "[]", '{"choices": [1]}', '{"choices": [{"delta": {"content": 1}}]}'])
 def test_an_unreadable_reply_is_an_error(body):
     assert "unreadable" in read("application/json", body.encode()).error

@@ -138,11 +138,12 @@ def _obstacle(http: httpx2.Client) -> str | None:
 
 def _listener(url: str) -> int | None:
     address = urlsplit(url)
+    port = address.port or (443 if address.scheme == "https" else 80)
     if not is_loopback(address.hostname or ""):
         return None
 
     def is_it(link: Any) -> bool:
-        return bool(link.status == psutil.CONN_LISTEN and link.laddr.port == address.port)
+        return bool(link.status == psutil.CONN_LISTEN and link.laddr.port == port)
 
     with suppress(psutil.AccessDenied):
         return next((link.pid for link in psutil.net_connections("tcp") if is_it(link)), None)

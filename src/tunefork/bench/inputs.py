@@ -131,9 +131,8 @@ def _files(path: Path) -> list[Path]:
     if path.is_dir():
         return sorted(file for file in path.iterdir() if file.is_file())
     if shard := SHARD_NAME.fullmatch(path.name):
-        return sorted(
-            x for x in path.parent.iterdir() if SHARD_NAME.fullmatch(x.name) and x.name.startswith(shard["stem"])
-        )
+        others = {file: SHARD_NAME.fullmatch(file.name) for file in path.parent.iterdir()}
+        return sorted(file for file, other in others.items() if other and other["stem"] == shard["stem"])
     libraries = (file for pattern in ("*.so", "*.dylib", "*.dll") for file in path.parent.glob(pattern))
     return [path, *sorted(libraries if os.access(path, os.X_OK) and path.suffix in ("", ".exe") else ())]
 

@@ -49,6 +49,7 @@ class Reader:
         self.reply, self._streamed = Reply(), "event-stream" in content_type.lower()
         self._rest, self._size = bytearray(), 0
         self._calls: dict[object, Call] = {}
+        self._ids: dict[object, object] = {}  # of the latest call at each index
 
     def push(self, piece: bytes) -> None:
         self._size += len(piece)
@@ -91,8 +92,10 @@ class Reader:
             part = choice.get("delta") or choice.get("message") or {}
             self._add(part.get("content"), part.get("reasoning_content") or part.get("reasoning"))
             for position, call in enumerate(part.get("tool_calls") or ()):
-                function = call.get("function") or {}
-                self._add_call(call.get("index", position), function.get("name"), function.get("arguments"))
+                function, index = call.get("function") or {}, call.get("index", position)
+                if call.get("id") and function.get("name"):  # some engines tell calls apart only by their ids
+                    self._ids[index] = call["id"]
+                self._add_call((index, self._ids.get(index)), function.get("name"), function.get("arguments"))
             self._end(choice.get("finish_reason"))
 
     def _responses(self, event: Json, response: Json) -> None:

@@ -21,15 +21,17 @@ def origin(url: str) -> str:
     base = (url if "://" in url else f"http://{url}").strip().rstrip("/").removesuffix("/v1")
     if not base.lower().startswith(("http://", "https://")):
         raise RequestError(f"--url must start with http:// or https://, not {url!r:.80}")
+    try:
+        if not urlsplit(base).hostname or urlsplit(base).port == 0:
+            raise ValueError("it needs a host, and any port but 0")
+    except ValueError as error:
+        raise RequestError(f"--url is not valid: {error}") from None
     return base
 
 
 def address_flags(url: str) -> list[str]:
-    """For `serve`, to listen there."""
-    try:
-        host, port = urlsplit(url).hostname, urlsplit(url).port or 80
-    except ValueError as error:
-        raise RequestError(f"--url is not valid: {error}") from None
+    """For `serve`, to listen at this origin."""
+    host, port = urlsplit(url).hostname, urlsplit(url).port or 80
     return ["--host", str(host)] * (host != HOST) + ["--port", str(port)] * (port != PORT)
 
 

@@ -81,7 +81,9 @@ class Subject:
             try:
                 response = self._http.request(method, path, json=body)
             except httpx2.HTTPError as error:
-                raise UnknownError(f"{self._http.base_url} did not answer: {error or type(error).__name__}") from None
+                raise UnknownError(
+                    f"{self._http.base_url} did not answer: {str(error) or type(error).__name__}"
+                ) from None
             if response.status_code not in (429, 503) or not tries_left:
                 break
             pause = response.headers.get("Retry-After", "")
