@@ -7,16 +7,14 @@ be looked up. The figure is tokens a second while decoding.
 
 import argparse
 import json
-import socket
 import statistics
-import subprocess
-import sys
-import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 from pathlib import Path
-from urllib.request import ProxyHandler, Request, build_opener
+
+from servers import ask, serving
+
+from tunefork.bench.engines import Server
 
 ROOT = Path(__file__).parent.parent
 TOPICS = ["tides", "bridges", "bread", "libraries", "volcanoes", "chess", "railways", "bees", "glass"]
@@ -39,45 +37,21 @@ def prompts(task: str) -> list[list[str]]:
             return [[f"Repeat this passage word for word, and write nothing else.\n\n{text}"] for text in passages]
         case "edit":
             files = ((ROOT / "src/tunefork" / name).read_text(encoding="utf-8") for name, _, _ in EDITS)
-            ask = "Rename the variable `{}` to `{}` in this file. Reply with the whole file and nothing else."
-            return [[f"```python\n{text}```\n\n{ask.format(*edit[1:])}"] for text, edit in zip(files, EDITS)]
+            wish = "Rename the variable `{}` to `{}` in this file. Reply with the whole file and nothing else."
+            return [[f"```python\n{text}```\n\n{wish.format(*edit[1:])}"] for text, edit in zip(files, EDITS)]
         case "code":
             return [[f"Write {program} in Python."] for program in PROGRAMS]
     essays = [f"Write a long essay on {topic}, as {'prose' if task == 'prose' else 'a story'}." for topic in TOPICS]
     return [[essay] for essay in essays[:5]] if task == "prose" else [essays[n::3] for n in range(3)]
 
 
-def post(url: str, body: object = None) -> dict:
-    request = Request(url, body and json.dumps(body).encode(), {"Content-Type": "application/json"})
-    return json.load(build_opener(ProxyHandler({})).open(request))
-
-
-@contextmanager
-def serving(command: list[str]) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        url = f"http://127.0.0.1:{(port := free.getsockname()[1])}"
-    with subprocess.Popen(
-        [*command, "--port", str(port)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    ) as server:
-        try:
-            while server.poll() is None:
-                with suppress(OSError):
-                    post(f"{url}/health")
-                    break
-                time.sleep(0.5)
-            decode(url, ["Say hello."], 8)
-            yield url
-        finally:
-            server.terminate()
-
-
-def decode(url: str, requests: list[str], tokens: int) -> dict:
-    def ask(text: str) -> dict:
+def decode(server: Server, requests: list[str], tokens: int) -> dict:
+    def reply_to(text: str) -> dict:
         body = {"messages": [{"role": "user", "content": text}], "temperature": 0, "max_tokens": tokens}
-        return post(f"{url}/v1/chat/completions", body)
+        return ask(server, "/v1/chat/completions", body)
 
     with ThreadPoolExecutor(len(requests)) as pool:
-        replies = list(pool.map(ask, requests))
+        replies = list(pool.map(reply_to, requests))
     timings = [reply["timings"] for reply in replies]
     return {
         "rate": sum(1e3 * (each["predicted_n"] - 1) / each["predicted_ms"] for each in timings),
@@ -93,31 +67,22 @@ def main() -> None:
     parser.add_argument("--drafter")
     parser.add_argument("--peer")
     options = parser.parse_intermixed_args()
-    ours = [sys.executable, "-m", "tunefork", "serve", options.model, "--disk-cache", "off", "--draft"]
+    ours = ["tunefork", "serve", options.model, "--disk-cache", "off", "--draft"]
     commands = {name: [*ours, name] for name in ("off", "auto")}
     commands |= {"drafter": [*ours, options.drafter]} if options.drafter else {}
     for mode in PEER_MODES if options.peer else ():
-        commands[f"llama.cpp {mode}"] = [
-            options.peer,
-            "-m",
-            options.model,
-            "-np",
-            "1",
-            "-c",
-            "2048",
-            "-fa",
-            "off",
-            "--spec-type",
-            mode,
-        ]
+        slot = ["-np", "1", "-c", "2048", "-fa", "off"]
+        commands[f"llama.cpp {mode}"] = [options.peer, "-m", options.model, *slot, "--spec-type", mode]
     with ExitStack() as stack:
-        urls = {name: stack.enter_context(serving(command)) for name, command in commands.items()}
+        servers = {name: stack.enter_context(serving(command)) for name, command in commands.items()}
+        for server in servers.values():
+            decode(server, ["Say hello."], 8)
         for task in options.tasks:
-            names = [name for name in urls if task == "repeat" or not name.startswith("llama.cpp")]
+            names = [name for name in servers if task == "repeat" or not name.startswith("llama.cpp")]
             results = {name: [] for name in names}
             for turn, requests in enumerate(prompts(task)):
                 for name in names[:: -1 if turn % 2 else 1]:
-                    results[name].append(decode(urls[name], requests, 96 if task == "six" else 256))
+                    results[name].append(decode(servers[name], requests, 96 if task == "six" else 256))
             for name, runs in results.items():
                 ratios = [run["rate"] / plain["rate"] for run, plain in zip(runs, results["off"])]
                 counts = {key: sum(run[key] for run in runs) for key in ("predicted_n", "draft_n", "draft_n_accepted")}

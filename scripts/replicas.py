@@ -8,13 +8,11 @@ replica by chance. The disk tier is off, since replicas on one machine would sha
 
 import argparse
 import random
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 
-import httpx2
+from servers import ask, serving
 
 AGENTS, TURNS, SYSTEM_WORDS, RESULT_WORDS = 6, 6, 300, 300
 WORDS = (Path(__file__).parents[1] / "tests/data/moby-dick-excerpt.txt").read_text(encoding="utf-8").split()
@@ -24,6 +22,7 @@ from tunefork.server.cluster import deployment
 deployment.ROUTER = "ray.serve.experimental.round_robin_router.RoundRobinRouter"
 main()
 """
+OPTIONS = ["--disk-cache", "off", "--draft", "off"]
 SERVERS = {
     "One engine": (["-m", "tunefork"], []),
     "Two replicas, by prefix": (["-m", "tunefork"], ["--replicas", "2"]),
@@ -31,22 +30,7 @@ SERVERS = {
 }
 
 
-@contextmanager
-def serving(program, flags):
-    command = [sys.executable, *program, "serve", *flags, "--port", "0", "--disk-cache", "off", "--draft", "off"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            while not (line := server.stderr.readline()).startswith("Listening"):
-                if not line or line.startswith("error"):
-                    sys.exit(line or "the server ended")
-            with httpx2.Client(base_url=line.split()[-1], timeout=None, trust_env=False) as http:
-                yield http
-        finally:
-            server.terminate()
-            server.communicate()
-
-
-def play(http, seed):
+def play(server, seed):
     """Returns the tokens that were reused, and those of all prompts."""
     draws, timings = random.Random(seed), []
     system = {"role": "system", "content": " ".join(draws.choices(WORDS, k=SYSTEM_WORDS))}
@@ -54,7 +38,7 @@ def play(http, seed):
 
     def turn(history):
         body = {"messages": history, "max_tokens": 8, "temperature": 0}
-        reply = http.post("/v1/chat/completions", json=body).raise_for_status().json()
+        reply = ask(server, "/v1/chat/completions", body)
         history.append(reply["choices"][0]["message"])
         return reply["timings"]
 
@@ -73,8 +57,8 @@ def main():
     asked, more = parser.parse_known_args()
     print("| Server | Hit rate | Least and most of a seed | Tokens computed |\n|---|---:|---:|---:|")
     for name, (program, flags) in SERVERS.items():
-        with serving(program, [asked.model, *flags, *more]) as http:
-            plays = [play(http, seed) for seed in range(asked.seeds)]
+        with serving([sys.executable, *program, "serve", asked.model, *flags, *more, *OPTIONS]) as server:
+            plays = [play(server, seed) for seed in range(asked.seeds)]
         (reused, total), rates = map(sum, zip(*plays)), [reused / total for reused, total in plays]
         print(
             f"| {name} | {reused / total:.1%} | {min(rates):.1%} to {max(rates):.1%} | {total - reused:,} |", flush=True

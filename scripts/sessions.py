@@ -5,7 +5,6 @@ The checks are batch, busy, power, idle, stalls, release and resume. They use th
 """
 
 import itertools
-import json
 import random
 import statistics
 import subprocess
@@ -14,9 +13,11 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from urllib.request import ProxyHandler, Request, build_opener
 
 import psutil
+import servers
+
+from tunefork.bench import engines
 
 
 def tokens(count: int) -> list[int]:
@@ -24,18 +25,13 @@ def tokens(count: int) -> list[int]:
 
 
 class Server:
-    def __init__(self, process: subprocess.Popen[str]) -> None:
-        self.url = next(line for line in process.stderr if line.startswith("Listening")).split()[-1]
-        self.processes = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
+    def __init__(self, running: engines.Server) -> None:
+        self.running, self.processes = running, engines.family(running.pid)
         self.complete(tokens(64), 8)
-
-    def open(self, path: str, body: object = None, method: str | None = None):
-        data = None if body is None else json.dumps(body).encode()
-        return build_opener(ProxyHandler({})).open(Request(self.url + path, data, method=method))
 
     def complete(self, prompt: list[int], count: int) -> dict:
         body, start = {"prompt": prompt, "max_tokens": count, "ignore_eos": True}, time.perf_counter()
-        return json.load(self.open("/v1/completions", body)) | {"seconds": time.perf_counter() - start}
+        return servers.ask(self.running, "/v1/completions", body) | {"seconds": time.perf_counter() - start}
 
     def decode_rate(self, prompts: list[list[int]], count: int = 96) -> float:
         """Of all the prompts together, which must be cached."""
@@ -58,12 +54,8 @@ class Server:
 
 @contextmanager
 def serving(*options: str) -> Iterator[Server]:
-    command = [sys.executable, "-m", "tunefork", "serve", sys.argv[1], "--port", "0", "--draft", "off", *options]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            yield Server(process)
-        finally:
-            process.terminate()
+    with servers.serving(["tunefork", "serve", sys.argv[1], "--draft", "off", *options]) as running:
+        yield Server(running)
 
 
 def show(title: str, ratios: list[float]) -> None:
@@ -91,7 +83,7 @@ def busy() -> None:
 
 def power() -> None:
     def at(percent: int) -> tuple[float, float]:
-        server.open("/power", {"percent": percent}, "PUT")
+        servers.ask(server.running, "/power", {"percent": percent}, "PUT")
         cpu, rate = server.cpu_seconds(), server.decode_rate(prompts, 160)
         return rate, (server.cpu_seconds() - cpu) * rate
 
@@ -123,9 +115,9 @@ def stalls() -> None:
         long = pool.submit(server.complete, tokens(8000), 1)
         print(f"a 100-token request beside an 8k prefill: at most {max(side_requests()):.2f} s", flush=True)
         body = {"prompt": tokens(64), "ignore_eos": True, "stream": True, "logit_bias": {"1000": 100}}
-        with server.open("/v1/completions", body) as stream:
-            long, times = pool.submit(server.complete, tokens(8000), 1), []
-            while not long.done() and stream.readline():
+        with server.running.client(3600) as http, http.stream("POST", "/v1/completions", json=body) as stream:
+            long, times, lines = pool.submit(server.complete, tokens(8000), 1), [], stream.iter_lines()
+            while not long.done() and next(lines, None) is not None:
                 times.append(time.perf_counter())
         gap = max(after - before for before, after in itertools.pairwise(times))
         print(

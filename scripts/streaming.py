@@ -27,9 +27,10 @@ from unittest import mock
 
 import numpy as np
 import psutil
+from servers import ask, serving
 
 from tunefork import home
-from tunefork.bench.engines import Server, family, free_port, started
+from tunefork.bench.engines import Server, family
 from tunefork.errors import check_size
 from tunefork.hardware import cpu
 from tunefork.platform import memory
@@ -80,19 +81,10 @@ def watched() -> Iterator[list[int]]:
         over.set()
 
 
-@contextmanager
-def serving(command: list[str]) -> Iterator[Server]:
-    port = free_port()
-    with tempfile.TemporaryDirectory() as folder:
-        with started([*command, "--port", str(port)], f"http://127.0.0.1:{port}", Path(folder, "log")) as server:
-            yield server
-
-
 def complete(server: Server, seed: int, tokens: int) -> dict:
     prompt = random.Random(seed).choices(range(1000, 30000), k=PROMPT_TOKENS)
     body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "temperature": 0}
-    with server.client(3600) as http:
-        return http.post("/v1/completions", json=body).raise_for_status().json()
+    return ask(server, "/v1/completions", body)
 
 
 def read_bytes(server: Server) -> int:
