@@ -131,11 +131,14 @@ class Builder:
         with self._builder.if_then(condition.node):
             yield
 
-    def prefetch(self, start: Pointer | None, length: int) -> None:
-        """Ask for these bytes, if any, to be brought near. Any address is safe."""
+    def prefetch(self, start: Pointer | None, length: int, *, far: bool = False) -> None:
+        """Ask for these bytes, if any, to be brought near. Any address is safe.
+
+        What is `far` ahead stops in the second-level cache, which can wait for more lines at once than the first.
+        """
         if start is None:
             return
-        read, keep, data = (self.constant(I32, flag) for flag in (0, 3, 1))
+        read, keep, data = (self.constant(I32, flag) for flag in (0, 2 if far else 3, 1))
         for offset in range(0, length, LINE):
             intrinsic(self._builder, "llvm.prefetch.p0", ir.VoidType(), start + offset, read, keep, data)
 

@@ -7,7 +7,7 @@ from tunefork.hardware import cpu
 from tunefork.kernels.cpu.limits import ITEM_BYTES, MultiplyKernel, ReadKernel
 from tunefork.platform import memory
 
-_READERS = ((1, 0), (4, 512), (8, 0), (8, 512))  # streams, and how far ahead each is prefetched
+_READERS = ((1, 0), (4, 1024), (8, 0), (8, 512))  # streams, and how far ahead each is prefetched
 _TUNER_BYTES, _COLD_COPIES, _LEAST_COLD = 256 << 20, 5, 4 << 20  # a tuner takes the first, and so many cold stretches
 _SKEW = 4160  # keeps the streams out of each other's cache sets
 

@@ -7,16 +7,15 @@ from typing import Self
 
 from tunefork.kernels.cpu.heads import EMPTY_PEAK, Heads
 from tunefork.kernels.cpu.kernel import Kernel
-from tunefork.kernels.cpu.kv_tiles import SPAN_TILES, TILE_FLOATS, TILE_VECTORS, Span
+from tunefork.kernels.cpu.kv_tiles import SPAN_TILES, TILE_FLOATS, TILE_VECTORS, Lookahead, Span
 from tunefork.kernels.cpu.rows import load_vectors, store_vectors
 from tunefork.kernels.cpu.tables import ROW, UNIT
-from tunefork.kernels.tunable import round_up
 from tunefork.lang import maths
 from tunefork.lang.builder import Builder
 from tunefork.lang.chips import ChipClass, Portable
 from tunefork.lang.target import Target
 from tunefork.lang.values import FLOATS, I64, LANES, LINE, Index, Pointer, Value
-from tunefork.quant.kv import SPAN, TILE
+from tunefork.quant.kv import PAGE, SPAN, TILE
 
 _SPAN_FLOATS = 4 * SPAN + LINE  # bytes of one float a position; the spare line keeps rows in different cache sets
 
@@ -25,8 +24,8 @@ _SPAN_FLOATS = 4 * SPAN + LINE  # bytes of one float a position; the spare line 
 class AttentionKernel(Kernel):
     """An item is one unit for one KV head: all queries of the unit's rows, which read each span together.
 
-    A few queries at a time make three passes over a span: scores, softmax weights, and the mix of values. Each pass
-    prefetches for a later one, so that memory stays busy throughout.
+    A few queries at a time make three passes over a span: scores, softmax weights, and the mix of values. All passes
+    prefetch the next span, so that memory stays busy throughout.
     """
 
     heads: Heads
@@ -34,7 +33,7 @@ class AttentionKernel(Kernel):
 
     queries: int = 1  # in registers together
     width: int = 2  # vectors of positions that are scored together
-    ahead: int = 2  # how many tiles ahead keys are prefetched
+    ahead: int = 1  # whether the next span is prefetched
 
     chip: ChipClass = field(default=Portable, repr=False, compare=False)  # only chooses knobs
 
@@ -46,12 +45,12 @@ class AttentionKernel(Kernel):
         queries = max(n for n in self.space["queries"] if n <= (6 if wide else 4))
         width = 4 if wide or queries < (3 if self.chip.accumulates else 4) else 2
         # In prefill, a span comes from memory once, and then from cache for many queries.
-        return replace(self, queries=queries, width=width, ahead=0 if self.prefill else self.ahead)
+        return replace(self, queries=queries, width=width, ahead=int(not self.prefill))
 
     @property
     def space(self) -> dict[str, tuple[int, ...]]:
         queries = tuple(n for n in range(1, 7) if self.prefill or self.heads.group % n == 0)
-        return {"queries": queries, "width": (1, 2, 4), "ahead": (0, 1, 2, 3, 4)}
+        return {"queries": queries, "width": (1, 2, 4), "ahead": (0, 1)}
 
     @property
     def legal(self) -> bool:
@@ -101,17 +100,26 @@ class AttentionKernel(Kernel):
         with k.loop(count) as query:
             heads.clear(k, state(query))
         with k.loop(end_span, start=UNIT.get(units, unit, "first_span")) as index:
+            own_tiles = (newest(row + row_count - 1) // TILE + 1 - index * SPAN_TILES).min(SPAN_TILES)
+            ahead = self._lookahead(k, tiles_after(index), own_tiles * ((count - 1) // self.queries + 1))
             with k.loop(count, step=self.queries) as first:
                 # A register tile that runs past the unit's last query computes on spare rows, and drops them.
                 ranges = [seen((first + n).min(count - 1), index) for n in range(self.queries)]
                 origin = ranges[0][0] & -TILE
-                span = Span(tiles_of(k.item, origin // TILE), tiles_after(index), k.scratch, k.scratch + _SPAN_FLOATS)
+                span = Span(tiles_of(k.item, origin // TILE), ahead, k.scratch, k.scratch + _SPAN_FLOATS)
                 prepared = heads.query(queries, head, row) + first * heads.tiles.query_bytes
                 self._attend(k, span, prepared, [(begin - origin, end - origin) for begin, end in ranges])
                 with k.loop((count - first).min(self.queries)) as n:
                     begin, end = seen(first + n, index)
                     with k.when(begin < end):
                         heads.fold(k, state(first + n), self._scores(k, n) + _SPAN_FLOATS)
+
+    def _lookahead(self, k: Builder, later: Callable[[Index], Pointer], visits: Value) -> Lookahead:
+        """It is paced to last for so many visits of a register tile of queries to a tile of positions."""
+        size, per_page = self.heads.tiles.tile_bytes, PAGE // TILE
+        turns = size // Lookahead.TURN_BYTES + self.queries * (1 + self.heads.codec.integer)
+        pages = [later(tile) for tile in range(0, SPAN_TILES * self.ahead, per_page)]
+        return Lookahead(k, pages, (k.index(per_page * size) // (visits.max(1) * turns) + 1).min(LINE))
 
     def _scores(self, k: Builder, query: Index) -> Pointer:
         return k.scratch + 2 * _SPAN_FLOATS + query * self._query_scratch
@@ -124,9 +132,8 @@ class AttentionKernel(Kernel):
         scores = [self._scores(k, n) for n in range(self.queries)]
 
         with k.loop(tiles) as tile:
-            ahead = span.tile(tile + self.ahead) if self.ahead else None
-            k.prefetch(ahead and ahead + codec.key_bytes, LINE)
-            codec.score(k, span.tile(tile), queries, [row + tile * TILE_FLOATS for row in scores], self.width, ahead)
+            targets = [row + tile * TILE_FLOATS for row in scores]
+            codec.score(k, span.tile(tile), queries, targets, self.width, span.ahead)
             store_vectors(span.scales + tile * TILE_FLOATS, codec.value_scales(k, span.tile(tile)))
         self._mask(k, span.scales, used, tiles, 0.0)
         for row, (begin, end) in zip(scores, ranges):
@@ -141,9 +148,8 @@ class AttentionKernel(Kernel):
             self._weigh(k, span, tiles, prepared + n * codec.query_bytes, n)
 
         with k.loop(tiles) as tile:
-            ahead = span.later(tile) if self.ahead else None
             weights, sums = [row + tile * TILE_FLOATS for row in scores], [row + _SPAN_FLOATS + LINE for row in scores]
-            codec.mix(k, span.tile(tile), (used - tile * TILE).min(TILE), weights, sums, ahead)
+            codec.mix(k, span.tile(tile), (used - tile * TILE).min(TILE), weights, sums, span.ahead)
 
     def _mask(self, k: Builder, floats: Pointer, visible: Value, tiles: Value, filler: float) -> None:
         """Replace what lies beyond the visible positions, which may be any bits."""
@@ -159,9 +165,8 @@ class AttentionKernel(Kernel):
         peak = maths.largest(*(best.value for best in highest)) * scale
 
         total, shift, rough = k.variable(k.floats()), -peak, self.heads.codec.integer  # seven bits need no more
-        share = round_up((codec.tile_bytes - codec.key_bytes) // self.queries, LINE)
         with k.loop(tiles) as tile:
-            k.prefetch(span.tile(tile) + codec.key_bytes + n * share if self.ahead else None, share)
+            span.ahead.turn()
             cell = scores + tile * TILE_FLOATS
             weights = [
                 maths.exp2(k, k.chip.fma(x, scale, shift), rough=rough) for x in load_vectors(cell, TILE_VECTORS)

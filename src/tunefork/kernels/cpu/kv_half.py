@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tunefork.kernels.cpu.kv_tiles import TILE_VECTORS, Tiles
+from tunefork.kernels.cpu.kv_tiles import TILE_VECTORS, Lookahead, Tiles
 from tunefork.kernels.cpu.rows import load_vectors, store_vectors
 from tunefork.lang.builder import Builder, Variable
 from tunefork.lang.values import F32, I16, LANES, VECTOR, Pointer, Value, vector
@@ -29,31 +29,27 @@ class HalfTiles(Tiles):
         store_vectors(target + VECTOR, query)
 
     def score(
-        self,
-        k: Builder,
-        tile: Pointer,
-        queries: list[Pointer],
-        scores: list[Pointer],
-        width: int,
-        ahead: Pointer | None,
+        self, k: Builder, tile: Pointer, queries: list[Pointer], scores: list[Pointer], width: int, ahead: Lookahead
     ) -> None:
         with k.loop(TILE_VECTORS, step=width) as part:
             sums = [[k.variable(k.floats()) for _ in range(width)] for _ in queries]
-            with k.loop(self.dims) as dim:
-                k.prefetch(ahead and ahead + dim * (2 * TILE), 2 * TILE)
-                _add_products(
-                    k, [query + VECTOR + 4 * dim for query in queries], tile + dim * (2 * TILE) + part * _HALVES, sums
-                )
+            unrolled = Lookahead.TURN_BYTES // (width * _HALVES)
+            with k.loop(self.dims, step=unrolled) as first:
+                ahead.turn()
+                for dim in (first + n for n in range(unrolled)):
+                    keys = tile + dim * (2 * TILE) + part * _HALVES
+                    _add_products(k, [query + VECTOR + 4 * dim for query in queries], keys, sums)
             for target, row in zip(scores, sums):
                 store_vectors(target + part * VECTOR, [total.value for total in row])
 
     def mix(
-        self, k: Builder, tile: Pointer, used: Value, weights: list[Pointer], sums: list[Pointer], ahead: Pointer | None
+        self, k: Builder, tile: Pointer, used: Value, weights: list[Pointer], sums: list[Pointer], ahead: Lookahead
     ) -> None:
         with k.loop(self.dims, step=2 * LANES) as dim:
             totals = [[k.variable(x) for x in load_vectors(row + 4 * dim, 2)] for row in sums]
             with k.loop(used) as slot:
-                k.prefetch(ahead and ahead + dim * (2 * TILE) + slot * (2 * _HALVES), 2 * _HALVES)
+                with k.when((slot * (2 * _HALVES) % Lookahead.TURN_BYTES).equals(0)):
+                    ahead.turn()
                 halves = tile + self.key_bytes + slot * (2 * self.dims) + 2 * dim
                 _add_products(k, [row + 4 * slot for row in weights], halves, totals)
             for target, row in zip(sums, totals):

@@ -12,7 +12,7 @@ A tile holds, in order:
 from dataclasses import dataclass
 from functools import reduce
 
-from tunefork.kernels.cpu.kv_tiles import SPAN_TILES, TILE_FLOATS, TILE_VECTORS, Span, Tiles
+from tunefork.kernels.cpu.kv_tiles import SPAN_TILES, TILE_FLOATS, TILE_VECTORS, Lookahead, Span, Tiles
 from tunefork.kernels.cpu.rows import load_vectors, store_vectors
 from tunefork.lang import maths
 from tunefork.lang.builder import Builder
@@ -100,13 +100,7 @@ class IntegerTiles(Tiles):
         return range(0, self.dims if _key_bias(k) else 0, self.dims if k.chip.wide_sums else RUN)
 
     def score(
-        self,
-        k: Builder,
-        tile: Pointer,
-        queries: list[Pointer],
-        scores: list[Pointer],
-        width: int,
-        ahead: Pointer | None,
+        self, k: Builder, tile: Pointer, queries: list[Pointer], scores: list[Pointer], width: int, ahead: Lookahead
     ) -> None:
         chains, span = self._biased_chains(k), 2 if k.chip.pairs == "tiles" and width > 1 else 1
         lanes, indices = span * LANES, range(0, width, span)
@@ -115,7 +109,7 @@ class IntegerTiles(Tiles):
             quads = [k.chip.repeat_each(query, 4) for query in queries]
             for dim in range(0, self.dims, 4):
                 offset = part * VECTOR + (_SCALES + TILE * dim)
-                k.prefetch(ahead and ahead + offset, width * VECTOR)
+                ahead.after(dim // 4, width * VECTOR)
                 keys = [(tile + offset).load(vector(I8, 4 * lanes), index * VECTOR) for index in indices]
                 for row, query in enumerate(queries):
                     if dim in chains:
@@ -125,7 +119,6 @@ class IntegerTiles(Tiles):
                     x = next(quads[row]).spread(lanes)
                     for index, key in zip(indices, keys):
                         dots.add((row, index), key, x)
-            k.prefetch(ahead, _SCALES)
             for index in indices:
                 scale = k.chip.from_half(tile.load(vector(I16, lanes), (part + index) * (2 * LANES)))
                 for row, target in enumerate(scores):
@@ -149,6 +142,7 @@ class IntegerTiles(Tiles):
             inverses.store(1.0 / step, 4 * tile)
         excess = k.variable(k.floats())  # what `mix` adds too much, because it takes no zero points off
         with k.loop(tiles) as tile:
+            span.ahead.turn()
             cell, step, inverse = weights + tile * TILE_FLOATS, steps.broadcast(4 * tile), inverses.broadcast(4 * tile)
             codes = k.chip.narrow([k.chip.round(weight * inverse) for weight in load_vectors(cell, TILE_VECTORS)])
             store_vectors(cell, [codes, step])
@@ -157,7 +151,7 @@ class IntegerTiles(Tiles):
         return -maths.total(excess.value)
 
     def mix(
-        self, k: Builder, tile: Pointer, used: Value, weights: list[Pointer], sums: list[Pointer], ahead: Pointer | None
+        self, k: Builder, tile: Pointer, used: Value, weights: list[Pointer], sums: list[Pointer], ahead: Lookahead
     ) -> None:
         """Unused slots need no care here: their weights are zero, and any byte is a number."""
         lanes = 2 * LANES if k.chip.pairs == "tiles" else LANES
@@ -167,7 +161,7 @@ class IntegerTiles(Tiles):
             quads = [k.chip.repeat_each(cell) for cell in weights]
             for quad in range(TILE // 4):
                 offset = chunk * (TILE // 4 * self._quad_bytes) + quad * self._quad_bytes
-                k.prefetch(ahead and ahead + offset, LINE * (quad * self._quad_bytes % LINE == 0))
+                ahead.after(quad, self._quad_bytes)
                 codes = self._value_codes(k, tile + (self._zeros + TILE) + offset)
                 codes = codes if lanes == LANES else joined(codes)
                 for row, row_quads in enumerate(quads):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tunefork.lang.builder import Builder
-from tunefork.lang.values import LANES, Index, Pointer, Value
+from tunefork.lang.values import LANES, LINE, Index, Pointer, Value
 from tunefork.quant import kv
 from tunefork.quant.kv import KvCodec
 
@@ -14,10 +14,33 @@ TILE_VECTORS = kv.TILE // LANES  # of one float a position
 TILE_FLOATS = 4 * kv.TILE  # bytes of them
 
 
+class Lookahead:
+    """Prefetches a span while the one before it is worked on: a line of each of its pages at every `turn`.
+
+    In one burst, the lines would fill the core's queue of misses and stall its arithmetic. From one page at a time,
+    too few would be under way.
+    """
+
+    TURN_BYTES = kv.SPAN // kv.PAGE * LINE
+
+    def __init__(self, k: Builder, pages: list[Pointer], pace: Value) -> None:
+        self._k, self._pages, self._pace, self._offset = k, pages, pace, k.variable(0)
+
+    def turn(self) -> None:
+        for page in self._pages:
+            self._k.prefetch(page + self._offset.value, LINE, far=True)
+        self._offset.value += self._pace
+
+    def after(self, step: int, size: int) -> None:
+        """For a step of an unrolled loop, in which each reads `size` bytes."""
+        if step * size % self.TURN_BYTES == 0:
+            self.turn()
+
+
 @dataclass(frozen=True)
 class Span:
     tile: Callable[[Index], Pointer]  # by index from the first that is seen; beyond the last tile in use, that tile
-    later: Callable[[Index], Pointer]  # likewise, of the span to prefetch
+    ahead: Lookahead
     scales: Pointer  # the codec's value scales, zero in unused slots
     spare: Pointer  # room for one float a position, for the codec's own use
 
@@ -26,8 +49,7 @@ class Span:
 class Tiles(ABC):
     """Heads come and go as lists of vectors, padded to `dims`. A prepared query starts with its float scale.
 
-    Given `ahead`, a method prefetches as many bytes from there as it reads, and at the same pace. In one burst, they
-    would fill the core's queue of misses and stall its arithmetic.
+    `score` and `mix` give the lookahead a turn for each `TURN_BYTES` that they read.
     """
 
     codec: KvCodec
@@ -59,13 +81,7 @@ class Tiles(ABC):
 
     @abstractmethod
     def score(
-        self,
-        k: Builder,
-        tile: Pointer,
-        queries: list[Pointer],
-        scores: list[Pointer],
-        width: int,
-        ahead: Pointer | None,
+        self, k: Builder, tile: Pointer, queries: list[Pointer], scores: list[Pointer], width: int, ahead: Lookahead
     ) -> None:
         """Store each query's unscaled scores against the tile, working on `width` vectors of positions at a time."""
 
@@ -79,7 +95,7 @@ class Tiles(ABC):
 
     @abstractmethod
     def mix(
-        self, k: Builder, tile: Pointer, used: Value, weights: list[Pointer], sums: list[Pointer], ahead: Pointer | None
+        self, k: Builder, tile: Pointer, used: Value, weights: list[Pointer], sums: list[Pointer], ahead: Lookahead
     ) -> None:
         """Add the tile's first `used` values, by each query's weights, to that query's sums."""
 

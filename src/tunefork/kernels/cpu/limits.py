@@ -27,7 +27,7 @@ class ReadKernel(Kernel):
         seen, part = k.variable(k.constant(INTS, 0)), ITEM_BYTES // self.streams
         with k.loop((k.item + 1) * part, start=k.item * part, step=LINE) as offset:
             for line in (data + offset + stream * self.distance for stream in range(self.streams)):
-                k.prefetch(line + self.ahead if self.ahead else None, LINE)
+                k.prefetch(line + self.ahead if self.ahead else None, LINE, far=True)
                 seen.value ^= line.load(INTS) ^ line.load(INTS, VECTOR)
         k.scratch.store(seen.value)
 

@@ -67,7 +67,7 @@ class MatMulKernel(Kernel):
         if self.row_class == MOST_ROWS and self.type.quantized:
             return replace(self, tiles=tiles, rows=rows, panel=512, paired=paired)
         if self.row_class == MOST_ROWS:  # a float sum needs no second register
-            return replace(self, tiles=tiles, rows=max(rows, 6), ahead=512, paired=paired)
+            return replace(self, tiles=tiles, rows=max(rows, 6), ahead=1024, paired=paired)
         if self.row_class == 1:  # on Arm, the scales of several long blocks do not fit in registers
             tiles = 1 if self.type.block > BLOCK and self.chip.left_bytes == "signed" else PLANES
         if self.type.block > BLOCK and self.chip.long_multiplies:  # more is no faster, and takes seconds to compile
@@ -78,7 +78,7 @@ class MatMulKernel(Kernel):
         if self.row_class > 2 and self.type.block > BLOCK:  # several long blocks do not fit in registers
             return replace(self, tiles=tiles, rows=rows, panel=256, ahead=2048, paired=paired)
         one_sweep = int(self.row_class > 2 and self.type.quantized)
-        return replace(self, tiles=tiles, rows=rows, ahead=512, one_sweep=one_sweep, paired=paired)
+        return replace(self, tiles=tiles, rows=rows, ahead=1024, one_sweep=one_sweep, paired=paired)
 
     @property
     def space(self) -> dict[str, tuple[int, ...]]:
@@ -193,7 +193,7 @@ class MatMulKernel(Kernel):
         with k.loop(blocks) as block, k.loop(PLANES, step=self.tiles) as plane:
             for n in range(self.tiles if self.ahead else 0):
                 later = (block + 1) * form.block_bytes + (plane + n) * plane_bytes + self.ahead
-                k.prefetch(strip + later, form.block_bytes)
+                k.prefetch(strip + later, form.block_bytes, far=True)
             with k.loop(count, step=self.rows) as row:
                 multiply(block, row, plane, 0)
 
@@ -213,7 +213,7 @@ class MatMulKernel(Kernel):
 
         def fetch(distance: int, size: int, step: Index) -> None:
             for plane in range(PLANES):
-                k.prefetch(strip + (plane * matrix.plane_bytes + distance) + fetched.value, size)
+                k.prefetch(strip + (plane * matrix.plane_bytes + distance) + fetched.value, size, far=True)
             fetched.value = (fetched.value + step).min(matrix.tile_bytes)
 
         with k.loop(blocks, step=per_panel) as first:

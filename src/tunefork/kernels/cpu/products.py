@@ -68,7 +68,7 @@ def accumulate(
     def prefetch(part: int, parts: int) -> None:
         for line in lines[part * len(lines) // parts : (part + 1) * len(lines) // parts]:
             for tile in tiles:
-                k.prefetch(tile + line, LINE)
+                k.prefetch(tile + line, LINE, far=True)
 
     if isinstance(form, FloatFormat):
         prefetch(0, 1)
