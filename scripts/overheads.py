@@ -1,4 +1,4 @@
-"""What a decode step spends outside the model: in Python, and in sampling from a vocabulary of 250,000.
+"""A decode step's share of the memory bandwidth, and what it spends in Python and in sampling from 250,000 logits.
 
 Usage: python scripts/overheads.py MODEL [DRAFT]
 """
@@ -12,13 +12,14 @@ from contextlib import contextmanager
 import numpy as np
 
 from tunefork.devices.cpu.executor import Executor
-from tunefork.devices.cpu.packing import PackedWeights
+from tunefork.devices.cpu.packing import PackedWeights, resident_bytes
 from tunefork.devices.cpu.team import Program, Team
 from tunefork.engine.api import Engine, start
 from tunefork.ops.batch import ADJUSTMENT, Draw, Segment
 from tunefork.ops.nodes import Input, Sample, Select
 from tunefork.ops.plan import Plan
 from tunefork.quant.kv import CODECS
+from tunefork.tuning.limits import Limits
 
 VOCABULARY, STEPS = 250_000, 200
 PENALTIES = np.array([(token, 1.1, 0) for token in range(0, VOCABULARY, 125)], ADJUSTMENT)
@@ -54,11 +55,24 @@ def step_seconds(engine: Engine, team: Team) -> float:
     return step
 
 
+def bandwidth_share(engine: Engine, team: Team, weight_bytes: int) -> None:
+    """Each short reply is timed between two samples of the bandwidth, which varies from second to second."""
+    limits, shares = Limits(team), []
+    for _ in range(15):
+        before = limits.sample()["bandwidth"]
+        timings = engine.complete(range(300, 812), max_tokens=17, ignore_eos=True, temperature=2).timings
+        read = weight_bytes * 16 / (timings.predicted_ms / 1e3)
+        shares.append((read / statistics.mean([before, limits.sample()["bandwidth"]]), read))
+    (least, _), (share, read), (most, _) = sorted(shares)[::7]
+    print(f"it reads weights at {read / 1e9:.1f} GB/s, {share:.0%} of the bandwidth ({least:.0%} to {most:.0%})")
+
+
 def main(name: str, draft: str = "off") -> None:
     runner = start(name, {"disk_cache": "off", "draft": draft})
     model = runner.model
     with Engine(runner) as engine:
         step = step_seconds(engine, model.team)
+        bandwidth_share(engine, model.team, resident_bytes(model.runtime.plan))
         plan = Plan({"token": Sample(Select(Input("logits", VOCABULARY)))})
         executor = Executor(plan, PackedWeights(np.empty(0, np.uint8), {}), CODECS["f16"], model.team, {})
         executor.feed("logits", np.random.default_rng(0).normal(0, 2, (1, VOCABULARY)).astype(np.float32))

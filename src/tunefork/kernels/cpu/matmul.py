@@ -63,7 +63,8 @@ class MatMulKernel(Kernel):
         return replace(self, chip=target.chip_class).with_defaults()
 
     def with_defaults(self) -> Self:
-        (tiles, rows), paired = self.chip.busiest_tile, int("paired" in self.space and self.row_class > 2)
+        tiles, rows = self.chip.busiest_tile
+        paired = int("paired" in self.space and (self.row_class > 2 or self.chip.pairs == "tiles"))
         if self.row_class == MOST_ROWS and self.type.quantized:
             return replace(self, tiles=tiles, rows=rows, panel=512, paired=paired)
         if self.row_class == MOST_ROWS:  # a float sum needs no second register
@@ -73,9 +74,10 @@ class MatMulKernel(Kernel):
         if self.type.block > BLOCK and self.chip.long_multiplies:  # more is no faster, and takes seconds to compile
             tiles, rows = 1, 2
         rows = max(count for count in self._few_rows if count <= rows)
-        if paired and rows % 2:  # an odd count has no pairs
+        if paired and self.chip.pairs == "rows" and rows % 2:  # an odd count has no pairs
             tiles, rows = tiles // 2, rows * 2
         if self.row_class > 2 and self.type.block > BLOCK:  # several long blocks do not fit in registers
+            rows = 4 if rows == 8 else rows  # as fast, and it wastes less on the uneven groups of experts
             return replace(self, tiles=tiles, rows=rows, panel=256, ahead=2048, paired=paired)
         one_sweep = int(self.row_class > 2 and self.type.quantized)
         return replace(self, tiles=tiles, rows=rows, ahead=1024, one_sweep=one_sweep, paired=paired)

@@ -129,7 +129,7 @@ class DeltaNetKernel(Kernel):
         head, key_bytes = piece.index * width // (4 * self.value_dim), 4 * self.key_heads * self.key_dim
         values = self.value_heads * self.value_dim
         with k.loop(self.piece_bytes, step=VECTOR) as offset:
-            k.prefetch(piece.source + offset + 2048, 1)
+            k.prefetch(piece.source + offset + 2048, 1, far=True)
             piece.target.store(piece.source.load(FLOATS, offset), offset)
 
         with k.loop(piece.end_row, start=piece.first_row) as row:
