@@ -15,7 +15,7 @@ import pytest
 from children import install_program
 
 from tunefork.errors import RequestError
-from tunefork.platform import console, files, memory, programs, sockets
+from tunefork.platform import console, files, libraries, memory, programs, sockets
 
 WINDOWS = pytest.mark.skipif(sys.platform != "win32", reason="only Windows has this fault")
 
@@ -143,3 +143,8 @@ def test_a_client_that_leaves_before_it_is_accepted_does_not_close_the_server(mo
 
     monkeypatch.setattr(asyncio.IocpProactor, "accept", accept_after_a_fault)
     sockets.run(serve())
+
+
+def test_looking_for_metal_needs_no_module_that_debian_leaves_out(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ctypes.macholib.dyld", None)
+    assert libraries.find_apple(libraries.METAL) is None

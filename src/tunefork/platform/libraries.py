@@ -31,8 +31,8 @@ def is_installed(name: str) -> bool:
 
 def find_apple(path: str) -> str | None:
     """As Apple's loader would: by its search variables, then at `path`, which may be only in its shared cache."""
-    from ctypes.macholib.dyld import dyld_find
+    with suppress(ImportError, ValueError):  # Debian's and Ubuntu's Python leave the module out
+        from ctypes.macholib.dyld import dyld_find
 
-    with suppress(ValueError):
         return dyld_find(path)
     return None
