@@ -1,5 +1,5 @@
-# tunefork against llama-server, for the matrix in bench.md. It needs llama-server on the PATH, and in MODEL the path of
-# SmolLM2 360M Instruct, converted and quantized to Q4_0 by llama.cpp's own tools.
+# tunefork against llama-server, for the matrix in bench.md. It needs llama-server on the PATH; in MODEL the path of
+# SmolLM2 360M Instruct, converted and quantized to Q4_0 by llama.cpp's own tools; and in FLASH `on` or `off`.
 version: agent-inference.workload/v1
 harness_version: 1
 
@@ -13,7 +13,7 @@ engines:
     env: {TUNEFORK_HOME: "{state}"}
     device: cpu
   llama.cpp:
-    command: llama-server -m {model} --port {port} --threads {threads} -np {sessions} -c {total_context} -fa on
+    command: llama-server -m {model} --port {port} --threads {threads} -np {sessions} -c {total_context} -fa ${FLASH}
 
 model:
   id: smollm2-360m
