@@ -1,0 +1,62 @@
+"""Each tensor type's speed against llama.cpp's, on a model that has only that type. Run it with nothing else going on.
+
+Usage: python scripts/tensor_types.py F16_MODEL.gguf [TYPE...]
+
+It needs llama-quantize and llama-bench on the PATH. llama.cpp runs with and without repacking and flash attention, and
+its best figure counts. tunefork is not tuned, unless TUNEFORK_TUNE_SECONDS is set.
+"""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from servers import ask, serving
+
+from tunefork.hardware import cpu
+from tunefork.quant.types import MXFP4, TENSOR_TYPES
+
+PROMPT, REPLY = 128, 16
+
+
+def quantize(source: str, kind: str, target: Path) -> None:
+    # llama-quantize has MXFP4 only as a recipe for experts.
+    recipe = ["--tensor-type", ".*=mxfp4", "--token-embedding-type", "mxfp4"] if kind == MXFP4.name else ["--pure"]
+    command = ["llama-quantize", *recipe, source, str(target), "Q8_0" if kind == MXFP4.name else kind]
+    subprocess.run(command, check=True, capture_output=True)
+
+
+def theirs(model: Path) -> tuple[float, float]:
+    sizes = ["-p", str(PROMPT), "-n", str(REPLY), "-r", "1", "-t", str(cpu.default_threads())]
+    command = ["llama-bench", "-m", str(model), *sizes, "--repack", "0,1", "-fa", "on,off", "-o", "json"]
+    runs = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+    prefill, decode = (max(run["avg_ts"] for run in runs if run[count]) for count in ("n_prompt", "n_gen"))
+    return prefill, decode
+
+
+def ours(model: Path) -> tuple[float, float]:
+    """Like llama.cpp's, the best of four: here, of four requests."""
+    command = [sys.executable, "-m", "tunefork", "serve", str(model), "--device", "cpu", "--draft", "off"]
+    with serving(command) as server:
+        prompts = [random.choices(range(300, 30000), k=PROMPT) for _ in range(4)]
+        body = {"max_tokens": REPLY + 1, "ignore_eos": True, "temperature": 0}
+        runs = [ask(server, "/v1/completions", body | {"prompt": prompt})["timings"] for prompt in prompts]
+    return 1e3 * PROMPT / min(run["prompt_ms"] for run in runs), 1e3 * REPLY / min(run["predicted_ms"] for run in runs)
+
+
+def main(source: str, *kinds: str) -> None:
+    os.environ.setdefault("TUNEFORK_TUNE_SECONDS", "0")
+    print("| Type | Prefill | llama.cpp | Ratio | Decode | llama.cpp | Ratio |")
+    for kind in kinds or [kind.name for kind in TENSOR_TYPES]:
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["TUNEFORK_HOME"] = folder
+            quantize(source, kind, model := Path(folder, "model.gguf"))
+            cells = (f"{a:.1f} | {b:.1f} | {a / b:.2f}x" for a, b in zip(ours(model), theirs(model)))
+            print(f"| {kind} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
