@@ -148,3 +148,11 @@ def test_a_client_that_leaves_before_it_is_accepted_does_not_close_the_server(mo
 def test_looking_for_metal_needs_no_module_that_debian_leaves_out(monkeypatch):
     monkeypatch.setitem(sys.modules, "ctypes.macholib.dyld", None)
     assert libraries.find_apple(libraries.METAL) is None
+
+
+def test_apples_search_variables_count_without_that_module(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "ctypes.macholib.dyld", None)
+    (framework := tmp_path / "Metal.framework/Metal").parent.mkdir()
+    framework.touch()
+    monkeypatch.setenv("DYLD_FRAMEWORK_PATH", str(tmp_path))
+    assert libraries.find_apple(libraries.METAL) == str(framework)
