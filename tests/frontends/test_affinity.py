@@ -92,3 +92,10 @@ def test_when_its_memory_is_full_it_forgets_the_oldest(monkeypatch):
     for each in (old, new):
         policy.place(each, {"b": 0}, 0)
     assert [policy.place(each, IDLE, 1000) for each in (Trail(new.marks[:2]), old)] == ["b", "a"]
+
+
+def test_prompts_too_short_to_be_remembered_go_where_the_least_is_running():
+    placer = Affinity()
+    holder = placer.place(trail("one", 1), {"a": 0, "b": 0}, 0)
+    running = {name: int(name != holder) for name in "ab"}
+    assert placer.place(Trail.of("Hi"), running, 1) == holder

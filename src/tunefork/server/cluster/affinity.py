@@ -46,7 +46,8 @@ class Affinity:
         while self._tips and next(iter(self._tips.values()))[1] < now - _LIVE_SECONDS:
             self._tips.popitem(last=False)
         continued = [self._tips.pop(mark) for mark in trail.marks if mark in self._tips]
-        conversations = Counter(replica for replica, _ in self._tips.values())
+        # A prompt without marks starts no conversation, so only the requests in flight count for it.
+        conversations = Counter(replica for replica, _ in self._tips.values() if trail.marks)
         fit = _not_overloaded(running, _SPARE_REQUESTS)
         if not continued and not trail.has_replies:  # or a shared system text would draw every agent to one replica
             fit = _not_overloaded({replica: conversations[replica] for replica in fit}, _SPARE_CONVERSATIONS)
