@@ -118,6 +118,7 @@ def test_logits_take_a_whole_context_and_no_more(engine):
 
 
 def test_closing_or_dropping_an_engine_ends_its_threads():
+    gc.collect()  # the engines of earlier tests
     before = threading.active_count()
     with tunefork.load(LLAMA, threads=3) as engine:
         assert threading.active_count() == before + 5  # two helpers, the engine's, and two for the disk

@@ -106,7 +106,7 @@ def dots_in(text):
     [
         ("avx2", {"vpmaddubsw"}, {"vpmaddubsw"}, {"vpmaddubsw"}),
         ("avx-vnni", {"vex"}, {"vex"}, {"vex"}),
-        ("avx512-vnni", {"evex 256"}, {"evex 512"}, {"evex 256", "evex 512"}),
+        ("avx512-vnni", {"evex 512"}, {"evex 512"}, {"evex 256", "evex 512"}),
         ("neon", {"smlal"}, {"smlal"}, {"smlal"}),
         ("neon-dotprod", {"sdot"}, {"sdot"}, {"sdot"}),
         ("neon-i8mm", {"sdot"}, {"smmla"}, {"sdot"}),

@@ -86,8 +86,11 @@ def supervised(problems, monkeypatch, fault, seconds=60):
 
 
 def test_a_crash_loses_one_candidate(matmul, monkeypatch, capsys):
-    limits, choices = supervised([matmul], monkeypatch, "(kernel.tiles, kernel.ahead) != (2, 512) or os._exit(139)")
-    assert "tiles=2" in capsys.readouterr().err
+    first = next(
+        kernel for kernel in search._neighbours(matmul.kernel) if kernel != matmul.kernel
+    )  # whatever is faster
+    limits, choices = supervised([matmul], monkeypatch, f"kernel.knobs != {first.knobs} or os._exit(139)")
+    assert f"tiles={first.tiles}" in capsys.readouterr().err
     choice = choices[matmul.kernel.key]
     assert choice.candidates > 3
     assert min(choice.default_seconds, choice.tuned_seconds, choice.limit_seconds, *limits.values()) > 0

@@ -109,12 +109,13 @@ def test_every_kernel_compiles(compiler, sources, host_team, architecture, pytes
     """Many to a program, and with the least optimisation. Unless the run is thorough, each takes a third of them."""
     sources = sources if architecture >= 90 else sources_of(CASES.values(), replace(TARGET, overlap=False), host_team)
     sources = sources if pytestconfig.getoption("thorough") else sources[[80, 90, 120].index(architecture) :: 3]
+    quick = ["--Ofast-compile=max"] if architecture < 120 else []  # there it takes minutes over the K-quants
 
     def compile_together(batch):
         text = "".join(
             f"namespace n{n} {{{each.text.replace(' run(', f' run{n}(')}}}\n" for n, each in enumerate(batch)
         )
-        cubin, _ = compiler.compile("batch", text, architecture, [*nvrtc.OPTIONS, "--Ofast-compile=max"])
+        cubin, _ = compiler.compile("batch", text, architecture, [*nvrtc.OPTIONS, *quick])
         return len(set(re.findall(rb"\.text\.run(\d+)\0", cubin)))
 
     with ThreadPoolExecutor(2) as pool:

@@ -62,7 +62,7 @@ def printed(monkeypatch):
     [
         (DotsKernel, product(33 * 32), 8, (7,), "wgsl"),
         (SplitAttentionKernel, attention(32, 1, 2), 1, (130, 1), "wgsl"),
-        pytest.param(PanelsKernel, product(64), 256, (70,), "cuda", marks=emulator.needed),
+        pytest.param(PanelsKernel, product(64), 256, (70,), "msl", marks=emulator.needed),
         pytest.param(PrefillAttentionKernel, attention(32, 1, 2), 256, (140,), "msl", marks=emulator.needed),
     ],
 )
