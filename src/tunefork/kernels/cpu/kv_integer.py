@@ -17,7 +17,7 @@ from tunefork.kernels.cpu.rows import load_vectors, store_vectors
 from tunefork.lang import maths
 from tunefork.lang.builder import Builder
 from tunefork.lang.dots import Dots, chain_length
-from tunefork.lang.values import BYTES, F32, FLOATS, I8, I16, INTS, LANES, LINE, VECTOR, Pointer, Value, joined, vector
+from tunefork.lang.values import BYTES, F32, FLOATS, I8, I16, INTS, LANES, VECTOR, Pointer, Value, joined, vector
 from tunefork.quant import kv
 from tunefork.quant.activations import TINY
 from tunefork.quant.kv import RUN, TILE
