@@ -86,11 +86,10 @@ def supervised(problems, monkeypatch, fault, seconds=60):
 
 
 def test_a_crash_loses_one_candidate(matmul, monkeypatch, capsys):
-    first = next(
-        kernel for kernel in search._neighbours(matmul.kernel) if kernel != matmul.kernel
-    )  # whatever is faster
+    # Only the first candidate is tried whatever the timings say.
+    first = next(kernel for kernel in search._neighbours(matmul.kernel) if kernel != matmul.kernel)
     limits, choices = supervised([matmul], monkeypatch, f"kernel.knobs != {first.knobs} or os._exit(139)")
-    assert f"tiles={first.tiles}" in capsys.readouterr().err
+    assert repr(first) in capsys.readouterr().err
     choice = choices[matmul.kernel.key]
     assert choice.candidates > 3
     assert min(choice.default_seconds, choice.tuned_seconds, choice.limit_seconds, *limits.values()) > 0

@@ -31,8 +31,8 @@ def is_installed(name: str) -> bool:
 
 def find_apple(path: str) -> str | None:
     """As Apple's loader would: by its search variables, then at `path`, which may be only in its shared cache."""
-    variable = "DYLD_FRAMEWORK_PATH" if ".framework/" in path else "DYLD_LIBRARY_PATH"
-    name = Path(*Path(path).parts[-2:]) if ".framework/" in path else Path(path).name
+    variable, parts = ("DYLD_FRAMEWORK_PATH", 2) if ".framework/" in path else ("DYLD_LIBRARY_PATH", 1)
+    name = Path(*Path(path).parts[-parts:])
     for folder in filter(None, os.environ.get(variable, "").split(os.pathsep)):
         if Path(folder, name).is_file():
             return str(Path(folder, name))
