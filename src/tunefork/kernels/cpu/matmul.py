@@ -77,7 +77,7 @@ class MatMulKernel(Kernel):
         if paired and self.chip.pairs == "rows" and rows % 2:  # an odd count has no pairs
             tiles, rows = tiles // 2, rows * 2
         if self.row_class > 2 and self.type.block > BLOCK:  # several long blocks do not fit in registers
-            rows = 4 if rows == 8 else rows  # as fast, and it wastes less on the uneven groups of experts
+            rows = 4 if rows == 8 else rows  # as fast, and quicker to compile
             return replace(self, tiles=tiles, rows=rows, panel=256, ahead=2048, paired=paired)
         one_sweep = int(self.row_class > 2 and self.type.quantized)
         return replace(self, tiles=tiles, rows=rows, ahead=1024, one_sweep=one_sweep, paired=paired)
@@ -227,17 +227,25 @@ class MatMulKernel(Kernel):
             with k.loop(count, step=self.rows) as row:
                 if not few:
                     fetch(matrix.tile_bytes, share, share)
-                with k.loop(PLANES, step=self.tiles) as plane, k.loop(length * growth) as block:
-                    start = panel + plane * tile_step + block * staged.block_bytes
-                    tiles = [start + n * tile_step for n in range(self.tiles)]
-                    columns = x + (first * growth + block) * products.input_bytes(staged)
-                    if few:
-                        fetch(per_panel * form.block_bytes + self.ahead, burst, pace)
-                    else:
-                        for following in self._inputs(columns, row + self.rows):
-                            k.prefetch(following, LINE)
-                    inputs, cells = self._inputs(columns, row), self._cells(k, sums, row, plane)
-                    products.accumulate(k, staged, tiles, inputs, cells, pairs=self._pairs(k))
+                for tile in self._fitted(k, count - row) if few else [self]:
+                    with k.loop(PLANES, step=self.tiles) as plane, k.loop(length * growth) as block:
+                        start = panel + plane * tile_step + block * staged.block_bytes
+                        tiles = [start + n * tile_step for n in range(self.tiles)]
+                        columns = x + (first * growth + block) * products.input_bytes(staged)
+                        if few:
+                            fetch(per_panel * form.block_bytes + self.ahead, burst, pace)
+                        else:
+                            for following in self._inputs(columns, row + self.rows):
+                                k.prefetch(following, LINE)
+                        inputs, cells = tile._inputs(columns, row), tile._cells(k, sums, row, plane)
+                        products.accumulate(k, staged, tiles, inputs, cells, pairs=self._pairs(k))
+
+    def _fitted(self, k: Builder, left: Value) -> Iterator[Self]:
+        """A branch for each register tile up to this one. The least that takes the rows that are left is run."""
+        step = 2 if self._pairs(k) == "rows" else 1
+        for rows in range(step, self.rows + 1, step):
+            with k.when((left + step - 1 & -step).min(self.rows).equals(rows)):
+                yield replace(self, rows=rows)
 
     def _inputs(self, x: Pointer, row: Value) -> list[Pointer]:
         stride = row_stride(self.columns, self.type.quantized)
