@@ -57,7 +57,7 @@ class Team:
         assert len(records) < team.MOST_RECORDS
         program = np.zeros((len(records), team.RECORD_WORDS), np.uint64)
         for words, record in zip(program, records):
-            assert record.kernel.scratch_bytes <= _SCRATCH_BYTES
+            assert team.NOTE_BYTES + record.kernel.scratch_bytes <= _SCRATCH_BYTES
             head = [self.code.address(record.kernel), record.count, record.factor, record.barrier]
             words[: team.ARGUMENTS + len(record.arguments)] = [*head, *record.arguments]
         return program

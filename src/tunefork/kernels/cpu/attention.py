@@ -10,6 +10,7 @@ from tunefork.kernels.cpu.kernel import Kernel
 from tunefork.kernels.cpu.kv_tiles import SPAN_TILES, TILE_FLOATS, TILE_VECTORS, Lookahead, Span
 from tunefork.kernels.cpu.rows import load_vectors, store_vectors
 from tunefork.kernels.cpu.tables import ROW, UNIT
+from tunefork.kernels.cpu.team import next_item
 from tunefork.lang import maths
 from tunefork.lang.builder import Builder
 from tunefork.lang.chips import ChipClass, Portable
@@ -43,7 +44,7 @@ class AttentionKernel(Kernel):
     def with_defaults(self) -> Self:
         wide = self.chip.pairs == "tiles"
         queries = max(n for n in self.space["queries"] if n <= (6 if wide else 4))
-        width = 4 if wide or queries < (3 if self.chip.accumulates else 4) else 2
+        width = 4 if wide or queries < 3 else 2
         # In prefill, a span comes from memory once, and then from cache for many queries.
         return replace(self, queries=queries, width=width, ahead=int(not self.prefill))
 
@@ -67,7 +68,7 @@ class AttentionKernel(Kernel):
 
     def generate(self, k: Builder) -> None:
         unit_count, units, rows, queries, states, layer = k.arguments(6)
-        heads, head, unit = self.heads, k.item // unit_count.load(I64), k.item % unit_count.load(I64)
+        heads, (head, unit) = self.heads, self._head_and_unit(k.item, unit_count)
         row, row_count, part = (UNIT.get(units, unit, name) for name in ("row", "rows", "part"))
         offset, count, end_span = layer.load(I64), row_count * heads.group, UNIT.get(units, unit, "end_span")
 
@@ -76,15 +77,15 @@ class AttentionKernel(Kernel):
 
         def tiles_of(item: Value, first: Value) -> Callable[[Index], Pointer]:
             """An item's tiles from `first` on. Its last row's sequence has them all."""
-            head, unit = item // unit_count.load(I64), item % unit_count.load(I64)
+            head, unit = self._head_and_unit(item, unit_count)
             last = UNIT.get(units, unit, "row") + UNIT.get(units, unit, "rows") - 1
             pages, last_tile = ROW.follow(rows, last, "pages"), newest(last) // TILE
             return lambda tile: heads.tile(pages, offset, head, (first + tile).min(last_tile))
 
         def tiles_after(span: Value) -> Callable[[Index], Pointer]:
             """What this thread is likely to read next: the unit's next span, or the next item's first."""
-            more, item = span + 1 < end_span, (k.item + 1) % (unit_count.load(I64) * heads.kv_heads)
-            first = more.pick(span + 1, UNIT.get(units, item % unit_count.load(I64), "first_span"))
+            more, item = span + 1 < end_span, next_item(k, unit_count.load(I64) * heads.kv_heads)
+            first = more.pick(span + 1, UNIT.get(units, self._head_and_unit(item, unit_count)[1], "first_span"))
             return tiles_of(more.pick(k.item, item), first * SPAN_TILES)
 
         def state(query: Value) -> Pointer:
@@ -114,12 +115,18 @@ class AttentionKernel(Kernel):
                     with k.when(begin < end):
                         heads.fold(k, state(first + n), self._scores(k, n) + _SPAN_FLOATS)
 
+    def _head_and_unit(self, item: Value, unit_count: Pointer) -> tuple[Value, Value]:
+        """A prompt's units reread one head while it is in cache. Otherwise items follow memory, where heads adjoin."""
+        if self.prefill:
+            return item // unit_count.load(I64), item % unit_count.load(I64)
+        return item % self.heads.kv_heads, item // self.heads.kv_heads
+
     def _lookahead(self, k: Builder, later: Callable[[Index], Pointer], visits: Value) -> Lookahead:
-        """It is paced to last for so many visits of a register tile of queries to a tile of positions."""
-        size, per_page = self.heads.tiles.tile_bytes, PAGE // TILE
+        """It lasts for so many visits of a register tile of queries to a tile of positions."""
+        size = self.heads.tiles.tile_bytes
         turns = size // Lookahead.TURN_BYTES + self.queries * (1 + self.heads.codec.integer)
-        pages = [later(tile) for tile in range(0, SPAN_TILES * self.ahead, per_page)]
-        return Lookahead(k, pages, (k.index(per_page * size) // (visits.max(1) * turns) + 1).min(LINE))
+        pages = [later(tile) for tile in range(0, SPAN_TILES * self.ahead, PAGE // TILE)]
+        return Lookahead(k, pages, size, visits.max(1) * turns)
 
     def _scores(self, k: Builder, query: Index) -> Pointer:
         return k.scratch + 2 * _SPAN_FLOATS + query * self._query_scratch

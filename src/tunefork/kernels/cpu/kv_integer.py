@@ -109,7 +109,7 @@ class IntegerTiles(Tiles):
             quads = [k.chip.repeat_each(query, 4) for query in queries]
             for dim in range(0, self.dims, 4):
                 offset = part * VECTOR + (_SCALES + TILE * dim)
-                ahead.after(dim // 4, width * VECTOR)
+                ahead.reading(tile + offset, width * VECTOR, dim // 4)
                 keys = [(tile + offset).load(vector(I8, 4 * lanes), index * VECTOR) for index in indices]
                 for row, query in enumerate(queries):
                     if dim in chains:
@@ -160,9 +160,9 @@ class IntegerTiles(Tiles):
             dots = Dots(k, chain_length(kv.LARGEST_WEIGHT * max(map(abs, self.codec.value_codes))))
             quads = [k.chip.repeat_each(cell) for cell in weights]
             for quad in range(TILE // 4):
-                offset = chunk * (TILE // 4 * self._quad_bytes) + quad * self._quad_bytes
-                ahead.after(quad, self._quad_bytes)
-                codes = self._value_codes(k, tile + (self._zeros + TILE) + offset)
+                start = tile + (self._zeros + TILE) + chunk * (TILE // 4 * self._quad_bytes) + quad * self._quad_bytes
+                ahead.reading(start, self._quad_bytes, quad)
+                codes = self._value_codes(k, start)
                 codes = codes if lanes == LANES else joined(codes)
                 for row, row_quads in enumerate(quads):
                     weight = next(row_quads).spread(lanes)

@@ -13,6 +13,8 @@ SPAN_TILES = kv.SPAN // kv.TILE
 TILE_VECTORS = kv.TILE // LANES  # of one float a position
 TILE_FLOATS = 4 * kv.TILE  # bytes of them
 
+_NEAR = 1024  # bytes ahead that the span in hand is brought from the second-level cache to the first
+
 
 class Lookahead:
     """Prefetches a span while the one before it is worked on: a line of each of its pages at every `turn`.
@@ -23,18 +25,24 @@ class Lookahead:
 
     TURN_BYTES = kv.SPAN // kv.PAGE * LINE
 
-    def __init__(self, k: Builder, pages: list[Pointer], pace: Value) -> None:
-        self._k, self._pages, self._pace, self._offset = k, pages, pace, k.variable(0)
+    def __init__(self, k: Builder, pages: list[Pointer], tile_bytes: int, turns: Value) -> None:
+        """It is paced to last for so many turns. Without pages it does nothing."""
+        self._k, self._pages, self._offset = k, pages, k.variable(0)
+        self._end = kv.PAGE // kv.TILE * tile_bytes
+        self._pace = (k.index(self._end) // turns + 1).min(LINE)
 
     def turn(self) -> None:
         for page in self._pages:
             self._k.prefetch(page + self._offset.value, LINE, far=True)
-        self._offset.value += self._pace
+        # The bound also keeps LLVM from giving each prefetch of an unrolled loop a counter of its own, on the stack.
+        self._offset.value = (self._offset.value + self._pace).min(self._end)
 
-    def after(self, step: int, size: int) -> None:
-        """For a step of an unrolled loop, in which each reads `size` bytes."""
+    def reading(self, start: Pointer, size: int, step: int) -> None:
+        """For a step of an unrolled loop, in which each reads `size` bytes. Later ones are brought near."""
         if step * size % self.TURN_BYTES == 0:
             self.turn()
+        if self._pages and step * size % LINE == 0:
+            self._k.prefetch(start + _NEAR, size)
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,8 @@ _OPEN, _STEP = 1 << 16, 1 << 17
 _FRONT, _RECORD = 24, 48
 _NEVER = 2**63 - 1  # an address beyond every record
 
+NOTE_BYTES = 128  # before a kernel's scratch, where its thread notes which way it goes through the items
+
 _SPINS = 2000  # tens of microseconds of waiting, after which a thread offers its core between looks
 _IDLE_LOOKS = _SPINS + 5000  # a few milliseconds, after which a helper goes to sleep
 
@@ -70,6 +72,11 @@ def halt(k: Builder, cell: Pointer) -> None:
     cell.store(k.table.address)
 
 
+def next_item(k: Builder, items: Value) -> Value:
+    """For a kernel: the one that its thread is likely to take after this."""
+    return (k.item + k.scratch.load(I64, -NOTE_BYTES) + items) % items
+
+
 def _word(k: Builder, index: int) -> Value:
     return k.table.load(I64, 8 * index)
 
@@ -107,7 +114,8 @@ def _drain(k: Builder, record: Pointer, index: Value, items: Value, owner: Value
         leave((current >> _RECORD > index) | (front + back >= end - first))
         with k.when(cursor.swap_if(seen, current + mine.pick(k.index(1 << _FRONT), 1))):
             item = mine.pick(first + front, end - 1 - back)
-            k.call(record + 8 * FUNCTION, record + 8 * ARGUMENTS, item, k.scratch)
+            k.scratch.store(mine.pick(k.index(1), -1))
+            k.call(record + 8 * FUNCTION, record + 8 * ARGUMENTS, item, k.scratch + NOTE_BYTES)
             finished.value += 1
 
 
