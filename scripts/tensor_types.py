@@ -1,9 +1,10 @@
 """Each tensor type's speed against llama.cpp's, on a model that has only that type. Run it with nothing else going on.
 
-Usage: python scripts/tensor_types.py F16_MODEL.gguf [TYPE...]
+Usage: python scripts/tensor_types.py F16_MODEL.gguf FOLDER [TYPE...]
 
-It needs llama-quantize and llama-bench on the PATH. llama.cpp runs with and without repacking and flash attention, and
-its best figure counts. tunefork is not tuned, unless TUNEFORK_TUNE_SECONDS is set.
+It needs llama-quantize and llama-bench on the PATH, and keeps the quantized files in FOLDER for the next run.
+llama.cpp runs with and without repacking and flash attention, and its best figure counts. tunefork is not tuned, unless
+TUNEFORK_TUNE_SECONDS is set.
 """
 
 import json
@@ -25,13 +26,15 @@ PROMPT, REPLY = 128, 16
 def quantize(source: str, kind: str, target: Path) -> None:
     # llama-quantize has MXFP4 only as a recipe for experts.
     recipe = ["--tensor-type", ".*=mxfp4", "--token-embedding-type", "mxfp4"] if kind == MXFP4.name else ["--pure"]
-    command = ["llama-quantize", *recipe, source, str(target), "Q8_0" if kind == MXFP4.name else kind]
+    unfinished = target.with_suffix(".part")
+    command = ["llama-quantize", *recipe, source, str(unfinished), "Q8_0" if kind == MXFP4.name else kind]
     subprocess.run(command, check=True, capture_output=True)
+    unfinished.rename(target)
 
 
 def theirs(model: Path) -> tuple[float, float]:
-    sizes = ["-p", str(PROMPT), "-n", str(REPLY), "-r", "1", "-t", str(cpu.default_threads())]
-    command = ["llama-bench", "-m", str(model), *sizes, "--repack", "0,1", "-fa", "on,off", "-o", "json"]
+    sizes = ["-p", str(PROMPT), "-n", str(REPLY), "-r", "1", "--no-warmup", "-t", str(cpu.default_threads())]
+    command = ["llama-bench", "-m", str(model), *sizes, "--repack", "0,1", "-fa", "off,on", "-o", "json"]
     runs = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
     prefill, decode = (max(run["avg_ts"] for run in runs if run[count]) for count in ("n_prompt", "n_gen"))
     return prefill, decode
@@ -47,13 +50,14 @@ def ours(model: Path) -> tuple[float, float]:
     return 1e3 * PROMPT / min(run["prompt_ms"] for run in runs), 1e3 * REPLY / min(run["predicted_ms"] for run in runs)
 
 
-def main(source: str, *kinds: str) -> None:
+def main(source: str, folder: str, *kinds: str) -> None:
     os.environ.setdefault("TUNEFORK_TUNE_SECONDS", "0")
     print("| Type | Prefill | llama.cpp | Ratio | Decode | llama.cpp | Ratio |")
     for kind in kinds or [kind.name for kind in TENSOR_TYPES]:
-        with tempfile.TemporaryDirectory() as folder:
-            os.environ["TUNEFORK_HOME"] = folder
-            quantize(source, kind, model := Path(folder, "model.gguf"))
+        if not (model := Path(folder, f"{kind}.gguf")).exists():
+            quantize(source, kind, model)
+        with tempfile.TemporaryDirectory() as home:
+            os.environ["TUNEFORK_HOME"] = home
             cells = (f"{a:.1f} | {b:.1f} | {a / b:.2f}x" for a, b in zip(ours(model), theirs(model)))
             print(f"| {kind} | {' | '.join(cells)} |", flush=True)
 

@@ -77,6 +77,12 @@ def test_tiles_of_three_rows(kind, host_team):
         assert np.array_equal(run(op, host_team, [5, 6], choices=choices), run(op, host_team, [11]))
 
 
+def test_the_last_tile_of_a_panel_fits_any_count_of_rows(host_team):
+    op = product(types.Q4_K, 45, odd_columns(types.Q4_K))
+    assert MatMulKernel(types.Q4_K, 45, op.x.width, 8).on(host_team.target).panel
+    assert np.array_equal(run(op, host_team, [3, 4, 5, 6, 7, 8]), run(op, host_team, [33]))
+
+
 @pytest.mark.parametrize("kind", [types.F16, types.Q4_0, types.Q6_K], ids=repr)
 def test_fused_matmuls(kind, team):
     op = product(kind, 96, odd_columns(kind))

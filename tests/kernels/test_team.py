@@ -7,6 +7,7 @@ import pytest
 
 from tunefork.devices.cpu.team import Record, Team
 from tunefork.kernels.cpu.kernel import Kernel
+from tunefork.kernels.cpu.team import next_item
 from tunefork.lang.values import I64
 from tunefork.platform.memory import address
 
@@ -46,6 +47,21 @@ def test_every_item_runs_once_and_after_its_barrier(threads):
             team.run(program)
             assert np.array_equal(visits, used * step)
             assert (seen[used & waits[:, None]] >= step).all()
+
+
+@dataclass(frozen=True)
+class ForeseeKernel(Kernel):
+    def generate(self, k):
+        (foreseen,) = k.arguments(1)
+        foreseen.store(next_item(k, k.index(6)), 8 * k.item)
+
+
+def test_a_thread_foresees_its_own_share_forwards_and_anothers_backwards():
+    foreseen = np.zeros(6, np.int64)
+    with Team(2) as team:
+        pass  # with its helper gone, the leader takes both shares
+    team.run(team.compile([Record(ForeseeKernel(), [address(foreseen)], 6)]))
+    assert foreseen.tolist() == [1, 2, 3, 2, 3, 4]
 
 
 def test_an_idle_team_sleeps_and_a_closed_one_is_gone():
