@@ -150,7 +150,7 @@ def test_a_profile_is_kept_and_says_why_it_was_redone(tune, monkeypatch):
     "damage",
     [
         lambda text: text[:200],
-        lambda text: text.replace('"tiles": 2', '"tiles": 3'),
+        lambda text: text.replace('"tiles": ', '"tiles": 1'),
         lambda _: "[]",
         lambda _: '{"version": 1}',
     ],
