@@ -1,6 +1,7 @@
 """How a CPU reads packed weights, and where a matrix's tiles lie in memory."""
 
 from dataclasses import dataclass
+from functools import cache
 
 from tunefork.kernels import formats
 from tunefork.kernels.formats import FORMATS, STRIP
@@ -37,6 +38,17 @@ class Block(formats.Block):
 
     def shift_bytes(self, word: Value, distance: int) -> Value:
         return self.k.chip.shift_bytes(word, distance)
+
+
+class HeldBlock(Block):
+    """Loads each word once, however many codes it holds. That takes more than 16 registers."""
+
+    def __init__(self, k: Builder, start: Pointer) -> None:
+        super().__init__(k, start)
+        self._word = cache(super().word)
+
+    def word(self, offset: int) -> Value:
+        return self._word(offset)
 
 
 @dataclass(frozen=True)

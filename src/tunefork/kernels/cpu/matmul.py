@@ -80,7 +80,8 @@ class MatMulKernel(Kernel):
             rows = 4 if rows == 8 else rows  # as fast, and quicker to compile
             return replace(self, tiles=tiles, rows=rows, panel=256, ahead=2048, paired=paired)
         one_sweep = int(self.row_class > 2 and self.type.quantized)
-        return replace(self, tiles=tiles, rows=rows, ahead=1024, one_sweep=one_sweep, paired=paired)
+        ahead = 3072 if self.row_class <= 2 and self.type.quantized and self.chip.pairs == "tiles" else 1024
+        return replace(self, tiles=tiles, rows=rows, ahead=ahead, one_sweep=one_sweep, paired=paired)
 
     @property
     def space(self) -> dict[str, tuple[int, ...]]:
@@ -91,7 +92,7 @@ class MatMulKernel(Kernel):
         if many and self.type.quantized:
             return {"tiles": (1, 2, 4), "rows": rows, "panel": (256, 512, 1024, 2048), **pairing}
         order = {"panel": (0, 256, 512), "one_sweep": (0, 1)} if self.row_class > 2 and self.type.quantized else {}
-        return {"tiles": (1, 2, 4), "rows": rows, "ahead": (0, 256, 512, 1024, 2048), **order, **pairing}
+        return {"tiles": (1, 2, 4), "rows": rows, "ahead": (0, 256, 512, 1024, 2048, 3072), **order, **pairing}
 
     @property
     def _few_rows(self) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from itertools import product
 
 from tunefork.kernels import formats
 from tunefork.kernels.cpu import rows
-from tunefork.kernels.cpu.formats import Block
+from tunefork.kernels.cpu.formats import Block, HeldBlock
 from tunefork.kernels.formats import Field, FloatFormat, IntegerFormat, Run
 from tunefork.lang.builder import Builder, Cell, Variable
 from tunefork.lang.chips import Pairs
@@ -22,6 +22,8 @@ from tunefork.quant.activations import BLOCK, LARGEST_CODE
 Sums = Sequence[Sequence[Cell | Variable]]  # by row, then by tile or by pair of tiles
 Codes = Callable[[int], Value]
 Totals = Callable[[tuple[int, int]], Value]  # a run's integer sums, by row and tile
+
+_NEAR = 256  # bytes ahead that weights are brought from the second-level cache to the first
 
 
 def input_bytes(form: FloatFormat | IntegerFormat) -> int:
@@ -61,14 +63,17 @@ def accumulate(
 ) -> None:
     """With `ahead`, a block's worth is prefetched from that far beyond its end, a few lines with each run.
 
-    An integer `form` must be `suited` to the chip and to `pairs`.
+    An integer `form` must be `suited` to the chip and to `pairs`. Paired tiles leave instructions and registers to
+    spare, so its codes are then also brought near, and held.
     """
     lines = range(ahead + form.block_bytes, ahead + 2 * form.block_bytes, LINE) if ahead else range(0)
+    wide = pairs == "tiles" and isinstance(form, IntegerFormat)
 
     def prefetch(part: int, parts: int) -> None:
         for line in lines[part * len(lines) // parts : (part + 1) * len(lines) // parts]:
             for tile in tiles:
                 k.prefetch(tile + line, LINE, far=True)
+                k.prefetch(tile + (line - ahead + _NEAR) if wide else None, LINE)
 
     if isinstance(form, FloatFormat):
         prefetch(0, 1)
@@ -79,11 +84,12 @@ def accumulate(
             for weight, total in zip(weights, row_sums):
                 total.value = k.chip.fma(weight, x, total.value)
         return
-    for index, runs in enumerate(zip(*(form.decode(Block(k, tile)) for tile in tiles))):
+    reader = HeldBlock if wide else Block
+    for index, runs in enumerate(zip(*(form.decode(reader(k, tile)) for tile in tiles))):
         prefetch(index, form.columns // form.run)
         block, column = divmod(index * form.run, BLOCK)
         blocks = [row + block * rows.QUANTIZED_BLOCK_BYTES for row in inputs]
-        runs = tuple(map(_joined_run, runs[::2], runs[1::2])) if pairs == "tiles" else runs
+        runs = tuple(map(_joined_run, runs[::2], runs[1::2])) if wide else runs
         multiply = _multiply_row_pairs if pairs == "rows" else _multiply
         totals = multiply(k, form, runs, [block + (rows.CODES + column) for block in blocks])
         _add_run(k, form, runs, blocks, column, totals, sums)
