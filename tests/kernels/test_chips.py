@@ -122,7 +122,7 @@ def test_each_chip_multiplies_with_its_own_instructions(name, one_row, many_rows
 
 @pytest.mark.parametrize(
     ("name", "multiply", "count"),
-    [("avx512-vnni", "vpdpbusd", 128), ("neon-dotprod", "sdot", 128), ("neon-i8mm", "smmla", 64)],
+    [("avx512-vnni", "vpdpbusd", 64), ("neon-dotprod", "sdot", 128), ("neon-i8mm", "smmla", 64)],
 )
 def test_the_inner_loop_of_prefill_only_accumulates(name, multiply, count, assembly):
     """No spill, no integer addition, and no shuffle of the staged weights."""
@@ -131,6 +131,7 @@ def test_the_inner_loop_of_prefill_only_accumulates(name, multiply, count, assem
     instructions = Counter(re.findall(r"^\s+([a-z]\w+)", loop, re.M))
     assert instructions[multiply] == count
     assert not re.search(r"Spill|Reload|vpadd|\sadd\s+v|vinsert|zip[12].*\.4s", loop)
+    assert not re.search(r"vmov\w+\s+%zmm\d+, \S*\(", loop)  # on AVX-512, no sum is stored
 
 
 def test_arm_has_its_own_tables_halves_and_rounding(assembly):
@@ -153,4 +154,4 @@ def test_the_tuner_searches_the_chips_own_space(monkeypatch):
     team, plan = SimpleNamespace(target=TARGETS["avx512-vnni"], threads=1), Plan({"out": product(Q4_0, 64, 64)})
     problems = tuner.tuned_profile(SimpleNamespace(identity=""), plan, CODECS["k8v4"], team)
     (prefill,) = (problem.kernel for problem in problems if problem.rows == MANY)
-    assert prefill.knobs == {"tiles": 4, "rows": 8, "panel": 512, "paired": 1}
+    assert prefill.knobs == {"tiles": 4, "rows": 4, "panel": 512, "paired": 1}

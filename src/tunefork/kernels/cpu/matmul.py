@@ -65,7 +65,9 @@ class MatMulKernel(Kernel):
     def with_defaults(self) -> Self:
         tiles, rows = self.chip.busiest_tile
         paired = int("paired" in self.space and (self.row_class > 2 or self.chip.pairs == "tiles"))
-        if self.row_class == MOST_ROWS and self.type.quantized:
+        if self.row_class == MOST_ROWS and isinstance(form := FORMATS[self.type], IntegerFormat):
+            if self.chip.pairs == "tiles" and not form.has_offset:  # an offset's arithmetic hides the sums' stores
+                rows = 4  # few enough that the sums stay in registers
             return replace(self, tiles=tiles, rows=rows, panel=512, paired=paired)
         if self.row_class == MOST_ROWS:  # a float sum needs no second register
             return replace(self, tiles=tiles, rows=max(rows, 6), ahead=1024, paired=paired)
@@ -229,7 +231,11 @@ class MatMulKernel(Kernel):
                 if not few:
                     fetch(matrix.tile_bytes, share, share)
                 for tile in self._fitted(k, count - row) if few else [self]:
-                    with k.loop(PLANES, step=self.tiles) as plane, k.loop(length * growth) as block:
+                    with (
+                        k.loop(PLANES, step=self.tiles) as plane,
+                        _held(k, tile._cells(k, sums, row, plane), k.chip.most_sums // 3) as totals,
+                        k.loop(length * growth) as block,
+                    ):
                         start = panel + plane * tile_step + block * staged.block_bytes
                         tiles = [start + n * tile_step for n in range(self.tiles)]
                         columns = x + (first * growth + block) * products.input_bytes(staged)
@@ -238,8 +244,7 @@ class MatMulKernel(Kernel):
                         else:
                             for following in self._inputs(columns, row + self.rows):
                                 k.prefetch(following, LINE)
-                        inputs, cells = tile._inputs(columns, row), tile._cells(k, sums, row, plane)
-                        products.accumulate(k, staged, tiles, inputs, cells, pairs=self._pairs(k))
+                        products.accumulate(k, staged, tiles, tile._inputs(columns, row), totals, pairs=self._pairs(k))
 
     def _fitted(self, k: Builder, left: Value) -> Iterator[Self]:
         """A branch for each register tile up to this one. The least that takes the rows that are left is run."""
