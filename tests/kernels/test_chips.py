@@ -149,6 +149,19 @@ def test_every_default_is_in_its_own_search_space(name):
         assert default.key == kernel.key
 
 
+@pytest.mark.parametrize(
+    ("name", "codec", "by_group"),
+    [
+        ("avx512-vnni", "k8v4", {3: 3, 7: 7, 8: 8, 12: 6, 16: 8}),
+        ("avx512-vnni", "f16", {7: 4, 8: 4, 12: 6}),
+        ("neon-dotprod", "k8v4", {3: 3, 5: 3, 6: 3, 7: 4, 8: 4}),
+    ],
+)
+def test_decoding_takes_a_heads_queries_in_few_even_tiles(name, codec, by_group):
+    kernels = {group: AttentionKernel(Heads(CODECS[codec], 64, 1, group), False) for group in by_group}
+    assert {group: kernel.on(TARGETS[name]).queries for group, kernel in kernels.items()} == by_group
+
+
 def test_the_tuner_searches_the_chips_own_space(monkeypatch):
     monkeypatch.setattr(tuner, "_profile", lambda checkpoint, name, problems, *_: problems)
     team, plan = SimpleNamespace(target=TARGETS["avx512-vnni"], threads=1), Plan({"out": product(Q4_0, 64, 64)})

@@ -200,8 +200,8 @@ def test_the_largest_heads(codec, head_dim, host_team):
 @pytest.mark.parametrize("prefill", [False, True])
 def test_every_attention_variant(codec, prefill, host_team, share):
     """The codecs share their loops, and so take turns."""
-    op, chunks = attention(48, 1, 6), [256, 250, 13, 1, 2]
-    kernel = AttentionKernel(Heads(CODECS[codec], 48, 1, 6), prefill).on(host_team.target)
+    op, chunks = attention(48, 1, 7), [256, 250, 13, 1, 2]
+    kernel = AttentionKernel(Heads(CODECS[codec], 48, 1, 7), prefill).on(host_team.target)
     default = run(op, host_team, chunks, codec, tolerance=0.03)
     for knobs in share(variants(kernel), prefill + list(CODECS).index(codec), 2):
         assert np.array_equal(run(op, host_team, chunks, codec, {kernel.key: knobs}, tolerance=None), default), knobs

@@ -43,19 +43,26 @@ class AttentionKernel(Kernel):
 
     def with_defaults(self) -> Self:
         wide = self.chip.pairs == "tiles"
-        queries = max(n for n in self.space["queries"] if n <= (6 if wide else 4))
+        queries = max(n for n in self.space["queries"] if wide or n <= 4)
         width = 4 if wide or queries < 3 else 2
         # In prefill, a span comes from memory once, and then from cache for many queries.
         return replace(self, queries=queries, width=width, ahead=int(not self.prefill))
 
     @property
     def space(self) -> dict[str, tuple[int, ...]]:
-        queries = tuple(n for n in range(1, 7) if self.prefill or self.heads.group % n == 0)
+        """When decoding, tiles share a head's queries as evenly as they can: seven take two tiles of four."""
+        even = {-(-self.heads.group // tiles) for tiles in range(1, self.heads.group + 1)}
+        queries = tuple(n for n in range(1, (8 if self._paired else 6) + 1) if self.prefill or n in even)
         return {"queries": queries, "width": (1, 2, 4), "ahead": (0, 1)}
 
     @property
     def legal(self) -> bool:
-        return self.queries * self.width <= self.chip.most_sums
+        return self.queries * self.width <= self.chip.most_sums * (1 + self._paired)
+
+    @property
+    def _paired(self) -> bool:
+        """Whether one register holds the sums of two vectors of positions."""
+        return self.chip.pairs == "tiles" and self.heads.codec.integer
 
     @property
     def scratch_bytes(self) -> int:
